@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import gc
 import json
 import multiprocessing
 import random
@@ -175,6 +176,7 @@ def main() -> None:
     parser.add_argument("--in-flight", type=int, default=128, help="Judge calls at once, without faults.")
     parser.add_argument("--rounds", type=int, default=10, help="0 leaves out the faults.")
     args = parser.parse_args()
+    gc.set_threshold(1_000_000)  # or the sender's own pauses would be counted against the server
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (args.prompts * SIZE + 1024, hard))
     misses = throughput(args.prompts, args.in_flight) + (faults(args.prompts, args.rounds) if args.rounds else [])

@@ -18,10 +18,19 @@ _THREAD = "rubric-rm-clients"
 _starting = threading.Lock()
 
 
+def _new_loop() -> asyncio.AbstractEventLoop:
+    """asyncio's own accepts every waiting connection in one turn, so a rollout batch holds up the judge's calls."""
+    try:
+        from uvloop import new_event_loop
+    except ImportError:  # it is not made for Windows
+        return asyncio.new_event_loop()
+    return new_event_loop()
+
+
 @cache
 def _loop_of(process: int) -> asyncio.AbstractEventLoop:
     # Keyed by process, because a forked child inherits the loop without its thread.
-    loop = asyncio.new_event_loop()
+    loop = _new_loop()
     threading.Thread(target=loop.run_forever, name=_THREAD, daemon=True).start()
     return loop
 

@@ -51,6 +51,7 @@ class _Gathering:
     free_seats: list[int]
     timer: asyncio.TimerHandle = field(init=False)
     members: dict[int, _Member] = field(default_factory=dict)
+    judged_seats: list[int] = field(default_factory=list)
     # Holds an error as a value, since there may be no caller left to raise it to.
     result: asyncio.Future[CohortRewards | Exception] = field(default_factory=asyncio.Future)
 
@@ -86,7 +87,7 @@ class Gatherer:
                 self._forget(member)
         if isinstance(result, Exception):
             raise result
-        return result, sorted(gathering.members).index(member.seat)
+        return result, gathering.judged_seats.index(member.seat)
 
     def drain(self) -> None:
         """Wait for no more members."""
@@ -138,6 +139,7 @@ class Gatherer:
         task.add_done_callback(self._judging.discard)
 
     async def _finish(self, gathering: _Gathering) -> None:
+        gathering.judged_seats = sorted(gathering.members)
         try:
             rewards = self._fair_to_stragglers(gathering, await gathering.cohort.rewards())
             self._on_judged(rewards)
@@ -149,6 +151,8 @@ class Gatherer:
         for member in gathering.members.values():
             if not member.callers:
                 asyncio.get_running_loop().call_later(_UNCLAIMED_S, self._forget, member)
+        # Members point back here. Left as a cycle, a whole batch would stay in memory until a rare full collection.
+        gathering.members.clear()
 
     def _fair_to_stragglers(self, gathering: _Gathering, result: CohortRewards) -> CohortRewards:
         """A response that is left alone gets the mean of the short cohort before it, which is likely to be its own."""

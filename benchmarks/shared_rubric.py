@@ -2,7 +2,7 @@
 
 A cohort is a prompt's two responses, filled up with responses to other prompts, and is judged in a circle. Accuracy is
 `eval`'s on the labelled pairs alone. The shared prefix is the part of the judge's prompt tokens that an earlier call
-has read or written already, which is what a prefix cache saves. The transformers back end has no such cache.
+has read or written already, which is what a prefix cache saves.
 """
 
 from __future__ import annotations

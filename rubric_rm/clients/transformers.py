@@ -1,14 +1,15 @@
-"""A model in this process through transformers, on a CPU or GPUs, in batches of similar length."""
+"""A model in this process through transformers, on a CPU or GPUs, in batches."""
 
 from __future__ import annotations
 
 from importlib.util import find_spec
+from itertools import accumulate
 from typing import Any
 
 from rubric_rm.clients.base import Completion
-from rubric_rm.clients.chances import ALTERNATIVES
 from rubric_rm.clients.checkpoint import Checkpoint
-from rubric_rm.clients.local import Job, Likeliest, LocalClient
+from rubric_rm.clients.local import Job, LocalClient
+from rubric_rm.clients.row_sampler import RowSampler
 from rubric_rm.judgment import Failure
 from rubric_rm.vision import is_processor, merge_image_inputs, process, with_token_types
 
@@ -31,6 +32,12 @@ def pick_batch(jobs: list[Job], size: int, token_budget: int) -> list[Job]:
     return batch
 
 
+def oldest_that_fit(jobs: list[Job], size: int, token_budget: int) -> list[Job]:
+    """Calls that were made together tend to begin alike, so where prefixes are shared they stay together."""
+    widths = enumerate(accumulate((len(job.tokens) for job in jobs[:size]), max), start=1)
+    return jobs[: sum(rows * width <= token_budget for rows, width in widths) or 1]
+
+
 class TransformersClient(LocalClient):
     def __init__(self, checkpoint: Checkpoint, *, concurrency: int, batch_size: int) -> None:
         super().__init__(checkpoint, concurrency)
@@ -40,6 +47,9 @@ class TransformersClient(LocalClient):
         import torch
         from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
         from transformers.utils import logging
+
+        from rubric_rm.clients.packed_weights import pack_weights
+        from rubric_rm.clients.shared_prefix import can_share_prefixes
 
         on_gpu = torch.cuda.is_available()
         had_bars = logging.is_progress_bar_enabled()
@@ -68,6 +78,8 @@ class TransformersClient(LocalClient):
             eos_token_id=ends or None, pad_token_id=ends[0] if ends else 0, do_sample=False, use_cache=True
         )
         model.config.use_cache = True
+        if can_share_prefixes(model):
+            pack_weights(model)
         return model.eval()
 
     def _context_length(self) -> int | None:
@@ -76,6 +88,13 @@ class TransformersClient(LocalClient):
     def _generate(self, jobs: list[Job]) -> list[Job]:
         import torch
 
+        from rubric_rm.clients.shared_prefix import can_share_prefixes
+
+        if can_share_prefixes(self._engine):
+            batch = oldest_that_fit(jobs, self._batch_size, _CPU_BATCH_TOKENS)
+            with torch.inference_mode():
+                self._decode_sharing_prefixes(batch)
+            return jobs[len(batch) :]
         budget = _CPU_BATCH_TOKENS if self._engine.device.type == "cpu" else _GPU_BATCH_TOKENS
         # One image can hold more memory than thousands of tokens.
         batch = pick_batch(jobs, self._batch_size // _IMAGE_ROWS or 1 if jobs[0].images else self._batch_size, budget)
@@ -93,6 +112,32 @@ class TransformersClient(LocalClient):
             batch[0].settle(Completion(failure=Failure.CONTEXT_OVERFLOW, detail="the prompt does not fit in memory"))
         return [job for job in jobs if job not in batch]
 
+    def _decode_sharing_prefixes(self, batch: list[Job]) -> None:
+        import torch
+
+        from rubric_rm.clients.shared_prefix import SharedPrefixDecoder
+
+        decoder, sampler = SharedPrefixDecoder(self._engine), RowSampler(batch)
+        ends = self._engine.generation_config.eos_token_id or []
+        places = {prompt: place for place, prompt in enumerate(dict.fromkeys(tuple(job.tokens) for job in batch))}
+        owners = [places[tuple(job.tokens)] for job in batch]
+        logits = decoder.prefill(list(places), owners, max(job.limit for job in batch))
+        written: dict[int, list[int]] = {row: [] for row in range(len(batch))}
+        while True:
+            kept = []
+            for place, (row, tokens) in enumerate(list(written.items())):
+                job = batch[row]
+                tokens.append(sampler.choose(row, logits[place]))
+                if tokens[-1] in ends or len(tokens) >= job.limit or job.future.cancelled():
+                    self._finish(job, written.pop(row), sampler.likeliest.get(row, ()), stopped=tokens[-1] in ends)
+                else:
+                    kept.append(place)
+            if not kept:
+                return
+            if len(kept) < len(logits):
+                decoder.keep(torch.tensor(kept))
+            logits = decoder.step(torch.tensor([tokens[-1] for tokens in written.values()]))
+
     def _decode(self, batch: list[Job]) -> None:
         import torch
 
@@ -100,7 +145,7 @@ class TransformersClient(LocalClient):
         ends, pad = model.generation_config.eos_token_id or [], model.generation_config.pad_token_id
         ids = [[pad] * (width - len(job.tokens)) + job.tokens for job in batch]
         mask = [[0] * (width - len(job.tokens)) + [1] * len(job.tokens) for job in batch]
-        done, sampler = [False] * len(batch), _RowSampler(batch)
+        done, sampler = [False] * len(batch), RowSampler(batch)
         tokens = torch.tensor(ids, device=model.device)
         pictured = [process(self._processor, job.prompt, job.images)[1] for job in batch if job.images]
         images = with_token_types(model, tokens, merge_image_inputs(pictured, model.device))
@@ -124,37 +169,3 @@ class TransformersClient(LocalClient):
                 stopping_criteria=[settle_finished],
                 **images,
             )
-
-
-class _RowSampler:
-    """Samples each row from its own generator, so that a vote does not depend on which calls share its batch."""
-
-    def __init__(self, batch: list[Job]) -> None:
-        import torch
-
-        self.likeliest: dict[int, list[Likeliest]] = {
-            row: [] for row, job in enumerate(batch) if job.request.wants_chance
-        }
-        self._rows = [
-            (row, job.request.sampling, torch.Generator().manual_seed(job.request.seed))
-            for row, job in enumerate(batch)
-            if job.request.sampling.temperature
-        ]
-
-    def __call__(self, sequences: Any, scores: Any) -> Any:
-        import torch
-
-        for row, steps in self.likeliest.items():
-            logprobs, tokens = scores[row].log_softmax(-1).topk(ALTERNATIVES)
-            steps.append(dict(zip(tokens.tolist(), logprobs.tolist(), strict=True)))
-        for row, sampling, generator in self._rows:
-            chances = torch.softmax((scores[row].double() - scores[row].max()) / sampling.temperature, dim=-1)
-            if sampling.top_p < 1:
-                ranked, order = chances.sort(descending=True)
-                chances[order[ranked.cumsum(0) - ranked >= sampling.top_p]] = 0
-            running = chances.cumsum(0)
-            draw = torch.rand((), generator=generator, dtype=torch.float64).item() * running[-1]
-            token = torch.searchsorted(running, draw, right=True).clamp(max=len(running) - 1)
-            scores[row] = -torch.inf
-            scores[row, token] = 0
-        return scores

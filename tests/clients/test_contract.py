@@ -18,7 +18,7 @@ def reference(tiny_model):
     return Reference(tiny_model)
 
 
-@pytest.fixture(params=["server", "transformers", "vllm stand-in", "cached"])
+@pytest.fixture(params=["server", "transformers", "transformers' generate", "vllm stand-in", "cached"])
 def client(request, tiny_model, reference, monkeypatch, tmp_path):
     with ExitStack() as stack:
         if request.param == "server":
@@ -27,6 +27,8 @@ def client(request, tiny_model, reference, monkeypatch, tmp_path):
             install_vllm(monkeypatch, reference)
             made = load_client(tiny_model, backend="vllm")
         else:
+            if request.param == "transformers' generate":  # as on a GPU, or with another architecture
+                monkeypatch.setattr("rubric_rm.clients.shared_prefix.can_share_prefixes", lambda _: False)
             cache = tmp_path / "cache.db" if request.param == "cached" else None
             made = load_client(tiny_model, backend="transformers", cache=cache)
         yield stack.enter_context(closing(made))

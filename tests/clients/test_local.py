@@ -4,14 +4,17 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from rubric_rm import Judge, Pair, RubricRMError
 from rubric_rm.clients import Request, Sampling, load_client
-from rubric_rm.clients.transformers import pick_batch
+from rubric_rm.clients.packed_weights import pack_weights
+from rubric_rm.clients.transformers import oldest_that_fit, pick_batch
 from rubric_rm.formats import get_format
 from rubric_rm.formats.registry import write_format
 from tests.clients.test_contract import SHORT, chat, complete
 from tests.clients.tiny_backends import Reference
+from tests.training.test_engine import random_model
 
 
 @pytest.fixture
@@ -28,6 +31,20 @@ def test_batches_hold_similar_lengths_and_always_the_oldest():
     assert [len(job.tokens) for job in pick_batch(jobs, 32, 8192)] == [500, 495, 510]
     assert len(pick_batch(jobs, 2, 8192)) == 2
     assert pick_batch(jobs, 32, 100) == jobs[:1]
+    assert [len(oldest_that_fit(jobs, *limits)) for limits in ((32, 8192), (2, 8192), (32, 100))] == [3, 2, 1]
+
+
+def test_what_prompts_begin_with_is_read_once_and_changes_no_output(tiny_model):
+    reference, client, read = Reference(tiny_model), load_client(tiny_model), []
+    client.load()
+    client._engine.get_input_embeddings().register_forward_hook(lambda _, ids, out: read.append(ids[0].numel()))
+    chats = [chat(f"{start * 60} {end}") for end in ("Hi", "Go away.", "Hi", "") for start in "zq"]
+    chats.append([*chats[0], {"role": "assistant", "content": "Hello"}, *chat("Hi")])
+    completions = complete(client, *(Request(messages, SHORT) for messages in chats))
+    prompts = list(map(reference.encode, chats))
+    assert [c.text for c in completions] == [reference.tokenizer.decode(reference.generate(p, 5)[0]) for p in prompts]
+    beginnings = {tuple(prompt[:end]) for prompt in prompts for end in range(1, len(prompt) + 1)}
+    assert sum(read) == len(beginnings) + 4 * len(chats) < sum(map(len, prompts)) / 2
 
 
 def test_identity_follows_the_weights_and_not_the_path(tiny_model, folder):
@@ -49,7 +66,9 @@ def test_a_trainers_saved_settings_do_not_change_decoding(tiny_model, folder):
     assert widths[1:] == [1] * 4 and str(client._engine.dtype) == "torch.float32"
 
 
-def test_an_end_token_stops_its_own_row_only(folder):
+@pytest.mark.parametrize("shares_prefixes", [True, False])
+def test_an_end_token_stops_its_own_row_only(shares_prefixes, folder, monkeypatch):
+    monkeypatch.setattr("rubric_rm.clients.shared_prefix.can_share_prefixes", lambda _: shares_prefixes)
     reference, sampling = Reference(folder), Sampling(max_new_tokens=6, temperature=1)
     requests = [Request(chat("Hi"), sampling, vote) for vote in range(40)]
     ends = list(range(3, len(reference.tokenizer), 5))
@@ -118,3 +137,14 @@ def test_mistakes_name_the_remedy(folder, tmp_path):
     (folder / "chat_template.jinja").unlink()
     with pytest.raises(RubricRMError, match="no chat template"):
         Judge.load(folder).compare("q", "a", "b")
+
+
+def test_packed_weights_give_the_same_logits():
+    model, tokens = random_model("qwen2"), torch.tensor([[5, 6, 7], [8, 9, 10]])
+    with torch.inference_mode():
+        model.model.layers[0].self_attn.v_proj.bias.normal_()
+        expected = model(tokens).logits
+        pack_weights(model)
+        if isinstance(model.lm_head, torch.nn.Linear):
+            pytest.skip("needs a build of torch with oneDNN, on x86")
+        torch.testing.assert_close(model(tokens).logits, expected, atol=1e-3, rtol=1e-3)

@@ -14,6 +14,7 @@ from rubric_rm.training.cpu.stand_ins import SamplingParams
 
 SIZES = {"vocab_size": 40, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 PROMPTS = [(5, 6, 7, 8, 9, 10, 11), (12, 13), (5, 6, 7, 8, 9, 10, 11), (20, 21, 22, 23), (12, 13), (30,)]
+PROMPTS += [(5, 6, 7), (5, 6, 7, 8, 31, 32), (12, 14)]
 
 
 def random_model(kind, **options):

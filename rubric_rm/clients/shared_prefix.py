@@ -1,0 +1,129 @@
+"""Decoding on a CPU that reads once what prompts have in common, for the transformers client and CPU rollouts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn import functional
+from transformers import AttentionInterface
+
+_ATTENTION_NAME = "rubric_rm_shared_prefix"
+# Their attention is plain causal softmax, with nothing added to the scores.
+_PLAIN_ATTENTION = frozenset({"llama", "mistral", "qwen2", "qwen3", "smollm3"})
+
+Prompts = Sequence[tuple[int, ...]]
+
+
+def can_share_prefixes(model: Any) -> bool:
+    config = model.config
+    is_plain = config.model_type in _PLAIN_ATTENTION and not getattr(config, "sliding_window", None)
+    return is_plain and model.device.type == "cpu"
+
+
+class SharedPrefixDecoder:
+    """Keeps one copy of each prompt's keys and values, which all its samples attend to in one matrix product.
+
+    Where prompts begin alike, as under one system prompt or in one cohort, that part is read only once.
+    Decoding on a CPU is bound by memory traffic, and transformers' own cache is copied whole at every token.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        # By layer: [prompt, head, position, dimension] for prompts, and [row, ...] for what has been generated.
+        self._prefix: dict[int, list[torch.Tensor]] = {}
+        self._suffix: dict[int, list[torch.Tensor]] = {}
+
+    def prefill(self, prompts: Prompts, owners: Sequence[int], max_tokens: int) -> torch.Tensor:
+        self._lengths = torch.tensor([len(prompt) for prompt in prompts])
+        self._padding = torch.arange(int(self._lengths.max())) >= self._lengths[:, None]
+        self._owners = torch.tensor(owners)
+        self._slots = torch.tensor([owners[:row].count(owner) for row, owner in enumerate(owners)])
+        self._max_tokens, self._generated = max_tokens, 0
+        logits, previous = {}, None
+        # Sorted, no earlier prompt begins with more of the same tokens than the one just before.
+        for self._reading in sorted(range(len(prompts)), key=prompts.__getitem__):
+            prompt = prompts[self._reading]
+            self._known = known = 0 if previous is None else _alike(prompts[previous], prompt[:-1])
+            for tensors in self._prefix.values():
+                for stored in tensors:
+                    stored[self._reading, :, :known] = stored[previous, :, :known]
+            unread, positions = torch.tensor([prompt[known:]]), torch.arange(known, len(prompt))[None]
+            logits[self._reading], previous = self._forward(unread, positions), self._reading
+        return torch.cat([logits[owner] for owner in owners])
+
+    def step(self, tokens: torch.Tensor) -> torch.Tensor:
+        positions = self._lengths[self._owners] + self._generated
+        self._generated += 1
+        return self._forward(tokens[:, None], positions[:, None])
+
+    def keep(self, rows: torch.Tensor) -> None:
+        self._owners, self._slots = self._owners[rows], self._slots[rows]
+        for tensors in self._suffix.values():
+            for tensor in tensors:
+                tensor[: len(rows), :, : self._generated] = tensor[rows, :, : self._generated]
+
+    def attend(self, layer: int, query: torch.Tensor, new: list[torch.Tensor], scale: float) -> torch.Tensor:
+        """Attention for one layer, given the keys and values of the tokens being read."""
+        if self._generated:
+            return self._attend_while_decoding(layer, query * scale, new)
+        _, heads, length, size = new[0].shape
+        if layer not in self._prefix:
+            self._prefix[layer] = [torch.zeros(len(self._lengths), heads, self._padding.shape[1], size) for _ in new]
+            self._suffix[layer] = [torch.empty(len(self._owners), heads, self._max_tokens, size) for _ in new]
+        known, end = self._known, self._known + length
+        for stored, tensor in zip(self._prefix[layer], new, strict=True):
+            stored[self._reading, :, known:end] = tensor[0]
+        keys, values = (stored[None, self._reading, :, :end] for stored in self._prefix[layer])
+        seen = torch.ones(length, end, dtype=torch.bool).tril(known) if known else None
+        return functional.scaled_dot_product_attention(
+            query, keys, values, seen, is_causal=not known, scale=scale, enable_gqa=True
+        )
+
+    def _attend_while_decoding(self, layer: int, query: torch.Tensor, new: list[torch.Tensor]) -> torch.Tensor:
+        rows, heads, _, size = new[0].shape
+        for stored, tensor in zip(self._suffix[layer], new, strict=True):
+            stored[:rows, :, self._generated - 1] = tensor[:, :, 0]
+        keys, values = (stored[:rows, :, : self._generated] for stored in self._suffix[layer])
+        prefix_keys, prefix_values = self._prefix[layer]
+        query = query.reshape(rows, heads, -1, size)
+        on_prefix = self._times_prefix(query, prefix_keys.transpose(2, 3))
+        on_prefix.masked_fill_(self._padding[self._owners, None, None], -torch.inf)
+        weights = torch.cat((on_prefix, query @ keys.transpose(2, 3)), -1).softmax(-1)
+        width = on_prefix.shape[-1]
+        mixed = self._times_prefix(weights[..., :width], prefix_values) + weights[..., width:] @ values
+        return mixed.reshape(rows, -1, 1, size)
+
+    def _times_prefix(self, by_row: torch.Tensor, by_prompt: torch.Tensor) -> torch.Tensor:
+        """Multiply each row's matrices by its prompt's, without making a copy of the latter for each row."""
+        _, heads, group, size = by_row.shape
+        stacked = by_row.new_zeros(len(by_prompt), heads, int(self._slots.max()) + 1, group, size)
+        stacked[self._owners, :, self._slots] = by_row
+        product = (stacked.flatten(2, 3) @ by_prompt).unflatten(2, (-1, group))
+        return product[self._owners, :, self._slots]
+
+    def _forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        config = self._model.config
+        usual, config._attn_implementation = config._attn_implementation, _ATTENTION_NAME
+        try:
+            output = self._model(tokens, position_ids=positions, use_cache=False, logits_to_keep=1, shared_prefix=self)
+        finally:
+            config._attn_implementation = usual
+        return output.logits[:, -1]
+
+
+def _alike(one: Sequence[int], other: Sequence[int]) -> int:
+    """How many tokens both begin with."""
+    shorter = min(len(one), len(other))
+    return next((position for position in range(shorter) if one[position] != other[position]), shorter)
+
+
+def _attention(
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, **options: Any
+) -> tuple[torch.Tensor, None]:
+    mixed = options["shared_prefix"].attend(module.layer_idx, query, [key, value], options["scaling"])
+    return mixed.transpose(1, 2), None
+
+
+AttentionInterface.register(_ATTENTION_NAME, _attention)

@@ -6,20 +6,21 @@ from pathlib import Path
 
 import pytest
 
-from rubric_rm import Judge
+from rubric_rm import Judge, RubricRMError
 from rubric_rm.clients import CachedClient, Client, Completion
 from rubric_rm.data.distillation import distill
 from rubric_rm.evaluation import evaluate, rescore
 from rubric_rm.formats import get_format
 from rubric_rm.formats.layout import shown_responses
-from rubric_rm.policy_rewards import PolicyRewardConfig
+from rubric_rm.policy_rewards import PolicyRewardConfig, Verifier
 from rubric_rm.probing import probe
 from rubric_rm.readers import read_pairs
 from rubric_rm.training.dataset import open_data
 from rubric_rm.training.history import read_metrics, read_rollouts
 from rubric_rm.training.recipe import load_recipe
 from rubric_rm.training.run_folder import read_run
-from tests.scripted_server import judgment
+from tests.hub_stand_in import HubStandIn
+from tests.scripted_server import ScriptedServer, judgment
 
 
 class LongerWins(Client):
@@ -88,3 +89,37 @@ def test_a_run():
     assert sum(len(cohort["samples"]) for cohort in read_rollouts(run, 1)) == 32
     write_report(run)
     assert "<svg" in (run / "report.html").read_text()
+
+
+def test_an_export(tmp_path, monkeypatch):
+    """The sample has all its files but the model's own."""
+    from rubric_rm.training.export import push_export
+
+    Path("export/notes.txt").write_text("No part of it.")
+    with HubStandIn() as hub:
+        hub.connect(monkeypatch, tmp_path)
+        push_export(Path("export"), "me/judge")
+    pushed = hub.repos["model", "me/judge"].files.keys() - {".gitattributes"}
+    assert pushed == {"README.md", "export.json", "judge_format.json"} and get_format("export").name == "rubric-compact"
+
+
+def test_a_critics_head(vision_models):
+    from safetensors.torch import load_file, save_file
+
+    from rubric_rm.training.critic.model import HEAD_FILE, ImageCritic
+
+    shutil.copytree(vision_models["idefics3"], "critic", dirs_exist_ok=True)
+    head = load_file(Path("critic", HEAD_FILE))
+    assert ImageCritic.load("critic").score.weight.equal(head["weight"])
+    save_file({"weight": head["weight"].clone()}, Path("critic", HEAD_FILE), metadata={"version": "2"})
+    with pytest.raises(RubricRMError, match="newer rubric-rm"):
+        ImageCritic.load("critic")
+
+
+def test_the_verifiers_samples_keep_their_keys():
+    """Only users' own programs read these."""
+    with ScriptedServer(lambda _: "Think: They agree.\nJudgment: Correct") as server, Judge.load(server.url) as judge:
+        Verifier(judge, PolicyRewardConfig(log_dir="today")).verify("Capital?", "It is Paris.", "Paris")
+    old, new = (json.loads(next(Path(folder).iterdir()).read_text()) for folder in ("verifier", "today"))
+    assert {key: type(value) for key, value in old.items()}.items() <= {k: type(v) for k, v in new.items()}.items()
+    assert (old["response"], old["GRM_score"]) == (new["response"], new["GRM_score"]) == ("It is Paris.", 1)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModel, PreTrainedConfig
 from transformers.utils import cached_file
@@ -59,7 +60,7 @@ class ImageCritic(torch.nn.Module):  # type: ignore[misc]
             raise RubricRMError(f"{model} lacks weights that its critic needs, such as {missing[0]}. Check the files.")
         critic = cls(backbone)
         if head := cached_file(str(model), HEAD_FILE, _raise_exceptions_for_missing_entries=False):
-            critic.score.load_state_dict(load_file(head))
+            critic.score.load_state_dict(_read_head(head))
         for name, weight in backbone.named_parameters():
             weight.requires_grad = not freeze_vision or "language_model" in name
         for layer in backbone.modules():
@@ -93,6 +94,13 @@ class ImageCritic(torch.nn.Module):  # type: ignore[misc]
         head = {"weight": weights.pop("score.weight").contiguous()}
         self.backbone.save_pretrained(folder, state_dict={k.removeprefix("backbone."): v for k, v in weights.items()})
         save_file(head, Path(folder, HEAD_FILE), metadata={"version": _VERSION})
+
+
+def _read_head(path: str) -> dict[str, torch.Tensor]:
+    with safe_open(path, "pt") as file:
+        if (file.metadata() or {}).get("version", _VERSION) != _VERSION:
+            raise RubricRMError(f"{path} was written by a newer rubric-rm. Upgrade rubric-rm to read it.")
+    return dict(load_file(path))
 
 
 def _without_dropout(config: Any) -> Any:

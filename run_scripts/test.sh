@@ -4,4 +4,5 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 RUBRIC_RM_DEVICE=cpu run_scripts/setup.sh dev
-exec .venv/bin/python -m pytest "$@"
+# A Ray run spends most of its time importing, on one core, and takes about 5 GB.
+exec .venv/bin/python -m pytest --numprocesses auto --maxprocesses 2 --dist worksteal "$@"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import json
+import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -73,8 +74,8 @@ def require_movable(out: Path) -> None:
 
 
 def is_unused(folder: Path) -> bool:
-    """Whether `folder` holds nothing but its lock."""
-    return all(entry.name == LOCK_FILE for entry in folder.iterdir())
+    """Whether `folder` holds nothing but its lock, and files that a killed `replacing` left unfinished."""
+    return all(entry.name == LOCK_FILE or (entry.match(".*.partial") and entry.is_file()) for entry in folder.iterdir())
 
 
 def is_nearly_full(folder: Path) -> bool:
@@ -85,7 +86,7 @@ def is_nearly_full(folder: Path) -> bool:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a file to write, which then takes the place of `path` in one step, so that no reader sees half of it."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")  # reports are written without the folder's lock
     try:
         yield partial
         partial.replace(path)

@@ -1,4 +1,4 @@
-"""Publish a dataset or model folder on the Hugging Face Hub."""
+"""The Hugging Face Hub: publishing a dataset or model folder, and the format that a published dataset records."""
 
 from __future__ import annotations
 
@@ -9,12 +9,27 @@ from pathlib import Path
 from typing import Any
 
 from rubric_rm.errors import RubricRMError
+from rubric_rm.formats import Format
+from rubric_rm.formats.registry import FORMAT_FILE, read_format
 
 _HIDDEN = (".*", "*/.*")
 _REMEDIES = {
     401: "Set HF_TOKEN to a token with write access, or run `hf auth login`.",
     403: "Use a token with write access to that account or organisation.",
 }
+
+
+def dataset_format(repo_id: str, revision: str | None = None, *, remedy: str) -> Format | None:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        record = hf_hub_download(repo_id, FORMAT_FILE, repo_type="dataset", revision=revision)
+    except EntryNotFoundError:
+        return None
+    except Exception as error:  # The client raises its own errors and its HTTP library's.
+        raise RubricRMError(f"Cannot read the format of {repo_id} ({type(error).__name__}). {remedy}") from None
+    return read_format(Path(record).parent)
 
 
 def check_repo_id(repo_id: str) -> None:

@@ -15,7 +15,7 @@ from rubric_rm.errors import RubricRMError
 from rubric_rm.evaluation.benchmarks import get_benchmark
 from rubric_rm.evaluation.benchmarks.base import Benchmark
 from rubric_rm.evaluation.items import Item, Outcome, Record, Result, Showing, count_votes
-from rubric_rm.folders import LOCK_FILE, write_json
+from rubric_rm.folders import is_unused, write_json
 from rubric_rm.pair import Message
 
 VERSION = 1
@@ -104,7 +104,7 @@ def start_or_resume(run: Run) -> Run:
             run.items = _read_items(folder)
             run.records = _read_records(run)
             return run
-    elif any(entry.name not in (LOCK_FILE, f".{RUN_FILE}.partial") for entry in folder.iterdir()):
+    elif not is_unused(folder):
         raise RubricRMError(f"{folder} holds other files. Choose an empty or new folder for --out.")
     # The header comes first and marks the folder as ours. Until the judge has answered, all is written anew.
     (folder / JUDGMENTS_FILE).unlink(missing_ok=True)

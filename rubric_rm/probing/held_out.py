@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,22 +10,19 @@ from rubric_rm.data.overlap import prompts_in
 from rubric_rm.evaluation.items import Item
 from rubric_rm.pair import IMAGE_MARKER, Message
 from rubric_rm.readers import Row
-from rubric_rm.readers.json_files import HELD_OUT
 from rubric_rm.readers.pairs import PairReader
 from rubric_rm.readers.sources import splits_of
 from rubric_rm.readers.spec import Source, parse_source
-
-_HELD_OUT_NAME = re.compile(rf"(?<![a-z])(?:{'|'.join(HELD_OUT)}|h[eo]ld.?out)(?![a-z])|.*bench.*|llmbar")
+from rubric_rm.readers.split_names import HELD_OUT, is_held_out_folder, says_held_out
 
 
 def which_are_held_out(source: Source, items: Sequence[Item], others: Iterable[str]) -> list[bool]:
     """All, if the split or the file is named as held-out data are. Else those that such data beside it also asks."""
     path = Path(source.location)
-    # A folder such as `test_run` is not about the data, so there the whole name must say it.
-    is_in_such_a_folder = not path.is_dir() and _HELD_OUT_NAME.fullmatch(path.parent.name.lower())
-    if _says_held_out(source.split or "") or _says_held_out(path.name) or is_in_such_a_folder:
+    is_in_such_a_folder = not path.is_dir() and is_held_out_folder(path.parent.name)
+    if says_held_out(source.split or "") or says_held_out(path.name) or is_in_such_a_folder:
         return [True] * len(items)
-    reserved = [replace(source, split=name) for name in splits_of(source) if _says_held_out(name)]
+    reserved = [replace(source, split=name) for name in splits_of(source) if says_held_out(name)]
     reserved += [replace(source, location=str(sibling), split="all") for sibling in _siblings(path)]
     reserved += [parse_source(other, split="all", max_pixels=source.max_pixels) for other in others]
     # As `prepare` splits: by the first image, since many pictures share one question, and else by the first turn.
@@ -37,10 +33,6 @@ def which_are_held_out(source: Source, items: Sequence[Item], others: Iterable[s
     return [(item.images[0] if item.images else _opening(item.conversation)) in keys for item in items]
 
 
-def _says_held_out(name: str) -> bool:
-    return not re.search(r"(?<![a-z])train", name.lower()) and bool(_HELD_OUT_NAME.search(name.lower()))
-
-
 def _siblings(path: Path) -> Iterator[Path]:
     """`pairs_test.json` for `pairs_train.json`."""
     if path.is_file() and "train" in path.name:
@@ -48,5 +40,6 @@ def _siblings(path: Path) -> Iterator[Path]:
 
 
 def _opening(conversation: Sequence[Message]) -> str:
+    """Looser than `prepare`'s hash, which must stay as it is for a dataset to be split the same way again."""
     first = next((text for role, text in conversation if role == "user"), "")
     return "".join(first.replace(IMAGE_MARKER, "").lower().split())

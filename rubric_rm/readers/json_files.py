@@ -14,11 +14,9 @@ from pydantic_core import from_json
 from rubric_rm.errors import RubricRMError
 from rubric_rm.readers.columns import is_known
 from rubric_rm.readers.rows import MAX_STORED_CHARACTERS, TOO_LARGE_TO_READ, Placed, Rejection
+from rubric_rm.readers.split_names import SPLIT_NAMES
 from rubric_rm.readers.text import open_text
 
-# In the order in which an evaluation prefers them.
-HELD_OUT = ("test", "test_prefs", "heldout", "holdout", "validation", "valid", "val", "dev", "eval")
-SPLIT_NAMES = ("train", *HELD_OUT)
 _DECODER = json.JSONDecoder(strict=False)
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 _CHUNK = 1 << 20

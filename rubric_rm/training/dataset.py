@@ -9,7 +9,8 @@ from typing import Any
 
 from rubric_rm.errors import RubricRMError
 from rubric_rm.formats import Format
-from rubric_rm.formats.registry import FORMAT_FILE, read_format
+from rubric_rm.formats.registry import read_format
+from rubric_rm.hub import dataset_format
 
 _BUILDERS = {".json": "json", ".jsonl": "json", ".csv": "csv", ".parquet": "parquet", ".arrow": "arrow"}
 
@@ -81,17 +82,7 @@ def _recorded_format(source: str) -> Format | None:
     path = Path(source).expanduser()
     if path.exists():
         return read_format(path)
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
-
-    try:
-        return read_format(Path(hf_hub_download(source.partition("@")[0], FORMAT_FILE, repo_type="dataset")).parent)
-    except EntryNotFoundError:
-        return None
-    except Exception as error:  # the client raises its own errors and its HTTP library's
-        raise RubricRMError(
-            f"Cannot read the format of {source} ({type(error).__name__}). Check the network."
-        ) from None
+    return dataset_format(source.partition("@")[0], remedy="Check the network.")
 
 
 def _manifest(source: str) -> Any:

@@ -58,3 +58,11 @@ def test_a_bad_file_is_refused_when_it_is_loaded(text, message, tmp_path):
     (tmp_path / "c.yaml").write_text(text)
     with pytest.raises(RubricRMError, match=message):
         PolicyRewardConfig.load(tmp_path / "c.yaml")
+
+
+def test_a_rubric_that_names_a_file_is_refused(tmp_path):
+    (tmp_path / "rubric.txt").write_text("Is right.")
+    (tmp_path / "c.yaml").write_text(f"rubric: {tmp_path / 'rubric.txt'}")
+    with pytest.raises(RubricRMError, match="not the name of its file"):
+        PolicyRewardConfig.load(tmp_path / "c.yaml")
+    assert PolicyRewardConfig.load(tmp_path / "c.yaml", rubric="Is right. " * 900).rubric.startswith("Is right.")

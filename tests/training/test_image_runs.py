@@ -15,8 +15,12 @@ from rubric_rm.readers import read_pairs
 from rubric_rm.training.cpu.engine import CpuEngine
 from rubric_rm.training.cpu.stand_ins import SamplingParams
 from rubric_rm.training.critic.model import ImageCritic
+from rubric_rm.training.flags import merge, read_flags
 from rubric_rm.training.history import read_metrics, read_rollouts
+from rubric_rm.training.image_checks import check_image_run
 from rubric_rm.training.launch import train
+from rubric_rm.training.recipe import load_recipe
+from rubric_rm.training.settings import resolve_settings
 from rubric_rm.vision import load_tokenizer, process, render_chat
 from tests.conftest import REPOSITORY
 from tests.tiny_vision_models import colour_pairs
@@ -95,6 +99,11 @@ def test_the_engine_draws_what_the_trainer_will_score(vision_model):
         ("multimodal_grpo", "--pretrain TEXT", "cannot see"),
         ("multimodal_grpo", "--actor.freeze_visual_encoder", "all but the last layer"),
         ("multimodal_grpo", "--actor.freeze_visual_encoder false --data.max_len 2090", "rows are longer than the 42"),
+        (
+            "policy_grpo",
+            "--judge TEXT --ds.packing_samples false --train.dynamic_batch_enable false",
+            "Use a vision-language --judge",
+        ),
         ("grpo_kl_free", "", "--ds.packing_samples does not work with images"),
         ("sft_traces", "", "would train blind"),
     ],
@@ -105,6 +114,20 @@ def test_unsupported_runs_are_refused_before_launch(
     options = {"model": vision_models["idefics3"], "data": colours, "out": tmp_path, "device": "gpu", "dry_run": True}
     with pytest.raises(RubricRMError, match=message):
         train(recipe, flags=flags.replace("TEXT", str(tiny_model)).split(), **options)
+
+
+@pytest.mark.parametrize("role", ["actor", "critic"])
+def test_rows_without_images_are_refused_where_a_role_has_several_ranks(role):
+    given = ["--actor.num_gpus_per_node", "1", "--critic.num_gpus_per_node", "1", "--pretrain", "any"]
+    given += ["--reward.remote_url", "reward.py", "--algo.kl.init_coef", "0"]
+    flags = merge(load_recipe("multimodal_ppo").flags_for("gpu"), read_flags("ppo", given))
+    settings = resolve_settings("ppo", flags)
+    settings.actor.freeze_visual_encoder = False
+    check_image_run(settings, None, is_mixed=True)
+    getattr(settings, role).num_gpus_per_node = 2
+    check_image_run(settings, None, is_mixed=False)
+    with pytest.raises(RubricRMError, match="leaves the others waiting"):
+        check_image_run(settings, None, is_mixed=True)
 
 
 def test_an_image_that_openrlhf_would_skip_is_refused(vision_models, tmp_path):

@@ -15,7 +15,8 @@ from rubric_rm.data.pool import Pool
 from rubric_rm.data.selection import repeats
 from rubric_rm.errors import RubricRMError
 from rubric_rm.formats import Format
-from rubric_rm.formats.registry import FORMAT_FILE, read_format
+from rubric_rm.formats.registry import read_format
+from rubric_rm.hub import dataset_format
 from rubric_rm.progress import Progress
 from rubric_rm.readers import Rejection, Row, list_splits
 from rubric_rm.readers.pairs import PairReader
@@ -92,18 +93,7 @@ def take_sample(
 def recorded_format(source: Source) -> Format | None:
     if source.is_local:
         return read_format(Path(source.location))
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
-
-    try:
-        record = hf_hub_download(source.location, FORMAT_FILE, repo_type="dataset", revision=source.revision)
-    except EntryNotFoundError:
-        return None
-    except Exception as error:  # The client raises its own errors and its HTTP library's.
-        raise RubricRMError(
-            f"Cannot find out which format {source.location} is in ({type(error).__name__}). Pass --format."
-        ) from None
-    return read_format(Path(record).parent)
+    return dataset_format(source.location, source.revision, remedy="Pass --format.")
 
 
 def _check_amounts(share: float | None, count: int | None, source: Source) -> None:

@@ -12,6 +12,7 @@ from rubric_rm.formats.output import spoken_part
 from rubric_rm.judgment import Judgment
 from rubric_rm.pair import IMAGE_MARKER, Pair
 
+TEMPLATED_CRITERIA = "correctly and courteously."
 _BLOCKS = Blocks("rubric", "eval")
 _WORD = re.compile(r"\w{1,24}(?:['’-]\w{1,12})?")
 
@@ -30,7 +31,7 @@ class RubricFormat(Format):
 
 
 def templated_rubric(pair: Pair) -> str:
-    return f"Answers ({request_topic(pair)}) correctly and courteously."
+    return f"Answers ({request_topic(pair)}) {TEMPLATED_CRITERIA}"
 
 
 def templated_verdict(winner: str) -> str:

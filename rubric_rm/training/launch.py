@@ -8,6 +8,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from rubric_rm import __version__
 from rubric_rm.errors import RubricRMError
@@ -15,6 +16,7 @@ from rubric_rm.folders import NO_SPACE, is_nearly_full, locked
 from rubric_rm.formats.registry import write_format
 from rubric_rm.progress import Progress, no_progress
 from rubric_rm.training import installation
+from rubric_rm.training.cautions import cautions
 from rubric_rm.training.cluster import AUTOSCALING_VARIABLE, cluster_gpus, is_remote
 from rubric_rm.training.device import CPU_NOTICE, count_gpus
 from rubric_rm.training.flags import DATA_FLAG, MODEL_FLAG, read_flags
@@ -27,11 +29,6 @@ from rubric_rm.training.preflight import Checked, load_tokenizer, preflight
 from rubric_rm.training.recipe import Recipe, load_recipe
 from rubric_rm.training.run_folder import LOG_FILE, RunRecord, claim, saved_step
 from rubric_rm.training.settings import Settings, resolve_settings
-
-_TEMPLATED_NOTICE = (
-    "The targets are templated from the labels, not written by a teacher: they teach the layout and the verdict, "
-    "not how to reason. `rubric-rm distill` makes teacher traces."
-)
 
 
 @dataclass(frozen=True)
@@ -63,8 +60,6 @@ def train(
     plan = make_plan(recipe, overrides, Path(out), device, address)
     if plan.device == "cpu":
         notify(CPU_NOTICE)
-    if plan.trainer == "sft" and plan.data.templated_targets and plan.data.format and plan.data.format.name != "direct":
-        notify(_TEMPLATED_NOTICE)
     if dry_run:
         plan = _check_what_we_can(plan, progress, notify)
         return Trained(plan.command, plan.device, plan.checkpoint)
@@ -73,8 +68,7 @@ def train(
         installation.require_training_packages(plan.device)
     settings = resolve_settings(plan.trainer, plan.flags)
     workers = _check_hardware(plan, settings)
-    checked = preflight(plan, settings, load_tokenizer(plan.model), progress)
-    plan = _without_left_over_rows(plan, checked, notify)
+    plan, checked = _check(plan, settings, load_tokenizer(plan.model), progress, notify)
     record = _record(plan, checked)
     with locked(plan.out):
         if claim(plan.out, record):
@@ -97,14 +91,20 @@ def _check_what_we_can(plan: Plan, progress: Progress, notify: Notify) -> Plan:
     except RubricRMError as error:
         notify(f"Warning: lengths were not checked. {error}")
         tokenizer = None
-    return _without_left_over_rows(plan, preflight(plan, settings, tokenizer, progress), notify)
+    return _check(plan, settings, tokenizer, progress, notify)[0]
 
 
-def _without_left_over_rows(plan: Plan, checked: Checked, notify: Notify) -> Plan:
+def _check(plan: Plan, settings: Settings, tokenizer: Any, progress: Progress, notify: Notify) -> tuple[Plan, Checked]:
+    """The preflight's result, and the plan without the rows that it left over."""
+    if tokenizer is not None and (template := getattr(settings.data, "tokenizer_chat_template", None)):
+        tokenizer.chat_template = template  # as OpenRLHF's supervised trainers will
+    checked = preflight(plan, settings, tokenizer, progress)
+    for caution in cautions(plan, settings, tokenizer):
+        notify(caution)
     if not checked.left_over:
-        return plan
+        return plan, checked
     notify(f"Leaving out the last {checked.left_over} rows, so that the final batch splits evenly among the ranks.")
-    return replace(plan, flags={**plan.flags, "data.max_samples": [str(checked.rows)]})
+    return replace(plan, flags={**plan.flags, "data.max_samples": [str(checked.rows)]}), checked
 
 
 def _check_hardware(plan: Plan, settings: Settings) -> int:

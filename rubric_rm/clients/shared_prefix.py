@@ -12,6 +12,7 @@ from transformers import AttentionInterface
 _ATTENTION_NAME = "rubric_rm_shared_prefix"
 # Their attention is plain causal softmax, with nothing added to the scores.
 _PLAIN_ATTENTION = frozenset({"llama", "mistral", "qwen2", "qwen3", "smollm3"})
+_FIRST_ROOM = 16
 
 Prompts = Sequence[tuple[int, ...]]
 
@@ -71,7 +72,7 @@ class SharedPrefixDecoder:
         _, heads, length, size = new[0].shape
         if layer not in self._prefix:
             self._prefix[layer] = [torch.zeros(len(self._lengths), heads, self._padding.shape[1], size) for _ in new]
-            self._suffix[layer] = [torch.empty(len(self._owners), heads, self._max_tokens, size) for _ in new]
+            self._suffix[layer] = [torch.empty(len(self._owners), heads, 0, size) for _ in new]
         known, end = self._known, self._known + length
         for stored, tensor in zip(self._prefix[layer], new, strict=True):
             stored[self._reading, :, known:end] = tensor[0]
@@ -83,6 +84,10 @@ class SharedPrefixDecoder:
 
     def _attend_while_decoding(self, layer: int, query: torch.Tensor, new: list[torch.Tensor]) -> torch.Tensor:
         rows, heads, _, size = new[0].shape
+        if (room := self._suffix[layer][0].shape[2]) < self._generated:
+            # Room for the whole token limit would be gigabytes, where most outputs are far shorter.
+            more = min(max(room, _FIRST_ROOM), self._max_tokens - room)
+            self._suffix[layer] = [functional.pad(stored[:rows], (0, 0, 0, more)) for stored in self._suffix[layer]]
         for stored, tensor in zip(self._suffix[layer], new, strict=True):
             stored[:rows, :, self._generated - 1] = tensor[:, :, 0]
         keys, values = (stored[:rows, :, : self._generated] for stored in self._suffix[layer])

@@ -68,6 +68,13 @@ def test_samples_of_one_prompt_keep_their_own_histories():
         assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
 
 
+def test_memory_follows_the_tokens_written_and_not_their_limit():
+    model = random_model("llama")
+    bounded, unbounded = (draw(model, SamplingParams(limit, temperature=5), 8, [1]) for limit in (2000, 10**14))
+    assert max(len(completion.tokens) for completion in bounded) > 32
+    assert unbounded == bounded
+
+
 def test_sampling_follows_the_distribution_and_its_cut_offs():
     model = random_model("llama")
     expected = (model(torch.tensor([PROMPTS[0]])).logits[0, -1] / 3).softmax(-1)

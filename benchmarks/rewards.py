@@ -22,7 +22,7 @@ from rubric_rm.rewards.files import judge_reward_files
 IMPORT_MS, HOSTILE_MS, PER_SECOND = 100, 10, 20_000
 # Rewards that check each quote against its response do more work than the throughput target was set for.
 PER_SECOND_WITH_QUOTES = 5_000
-FORMAT_OF = {"flexible": "rubric", "strict": "rubric", "separate": "rubric", "weighted": "rubric"}
+FORMAT_OF = dict.fromkeys(("flexible", "strict", "separate", "weighted"), "rubric") | {"shared_rubric": "shared-rubric"}
 REPEATED = (
     *("<rubric>", "</rubric>", "<eval>", "</eval>", "<answer>", "</answer>", "<type>Chat</type>", "<justify>"),
     *("<rubric>x</rubric><eval>y</eval>", "<answer>[[A]]</answer>", "<answer> ", "[[A]]", "<", "[", "<|", "A\n"),

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
@@ -13,8 +14,18 @@ _ATTENTION_NAME = "rubric_rm_shared_prefix"
 # Their attention is plain causal softmax, with nothing added to the scores.
 _PLAIN_ATTENTION = frozenset({"llama", "mistral", "qwen2", "qwen3", "smollm3"})
 _FIRST_ROOM = 16
+_PASS_TOKENS = 256
 
 Prompts = Sequence[tuple[int, ...]]
+
+
+class _Span(NamedTuple):
+    """A prompt of `end` tokens, whose first `known` are those of the prompt `previous`."""
+
+    prompt: int
+    previous: int
+    known: int
+    end: int
 
 
 def can_share_prefixes(model: Any) -> bool:
@@ -42,22 +53,19 @@ class SharedPrefixDecoder:
         self._owners = torch.tensor(owners)
         self._slots = torch.tensor([owners[:row].count(owner) for row, owner in enumerate(owners)])
         self._max_tokens, self._generated = max_tokens, 0
-        logits, previous = {}, None
-        # Sorted, no earlier prompt begins with more of the same tokens than the one just before.
-        for self._reading in sorted(range(len(prompts)), key=prompts.__getitem__):
-            prompt = prompts[self._reading]
-            self._known = known = 0 if previous is None else _alike(prompts[previous], prompt[:-1])
-            for tensors in self._prefix.values():
-                for stored in tensors:
-                    stored[self._reading, :, :known] = stored[previous, :, :known]
-            unread, positions = torch.tensor([prompt[known:]]), torch.arange(known, len(prompt))[None]
-            logits[self._reading], previous = self._forward(unread, positions), self._reading
-        return torch.cat([logits[owner] for owner in owners])
+        logits: dict[int, torch.Tensor] = {}
+        for self._spans in _passes(prompts):
+            tokens = [token for span in self._spans for token in prompts[span.prompt][span.known :]]
+            positions = torch.cat([torch.arange(span.known, span.end) for span in self._spans])
+            lasts = torch.tensor([span.end - span.known for span in self._spans]).cumsum(0) - 1
+            firsts = self._forward(torch.tensor([tokens]), positions[None], lasts)[0]
+            logits.update(zip((span.prompt for span in self._spans), firsts, strict=True))
+        return torch.stack([logits[owner] for owner in owners])
 
     def step(self, tokens: torch.Tensor) -> torch.Tensor:
         positions = self._lengths[self._owners] + self._generated
         self._generated += 1
-        return self._forward(tokens[:, None], positions[:, None])
+        return self._forward(tokens[:, None], positions[:, None], 1)[:, 0]
 
     def keep(self, rows: torch.Tensor) -> None:
         self._owners, self._slots = self._owners[rows], self._slots[rows]
@@ -69,15 +77,23 @@ class SharedPrefixDecoder:
         """Attention for one layer, given the keys and values of the tokens being read."""
         if self._generated:
             return self._attend_while_decoding(layer, query * scale, new)
-        _, heads, length, size = new[0].shape
+        _, heads, _, size = new[0].shape
         if layer not in self._prefix:
             self._prefix[layer] = [torch.zeros(len(self._lengths), heads, self._padding.shape[1], size) for _ in new]
             self._suffix[layer] = [torch.empty(len(self._owners), heads, 0, size) for _ in new]
-        known, end = self._known, self._known + length
+        lengths = [span.end - span.known for span in self._spans]
+        pieces = zip(self._spans, *(tensor.split(lengths, 2) for tensor in (query, *new)), strict=True)
+        return torch.cat([self._attend_in_span(layer, span, asked, own, scale) for span, asked, *own in pieces], 2)
+
+    def _attend_in_span(
+        self, layer: int, span: _Span, query: torch.Tensor, new: list[torch.Tensor], scale: float
+    ) -> torch.Tensor:
+        prompt, previous, known, end = span
         for stored, tensor in zip(self._prefix[layer], new, strict=True):
-            stored[self._reading, :, known:end] = tensor[0]
-        keys, values = (stored[None, self._reading, :, :end] for stored in self._prefix[layer])
-        seen = torch.ones(length, end, dtype=torch.bool).tril(known) if known else None
+            stored[prompt, :, :known] = stored[previous, :, :known]
+            stored[prompt, :, known:end] = tensor[0]
+        keys, values = (stored[None, prompt, :, :end] for stored in self._prefix[layer])
+        seen = torch.ones(end - known, end, dtype=torch.bool).tril(known) if known else None
         return functional.scaled_dot_product_attention(
             query, keys, values, seen, is_causal=not known, scale=scale, enable_gqa=True
         )
@@ -108,14 +124,29 @@ class SharedPrefixDecoder:
         product = (stacked.flatten(2, 3) @ by_prompt).unflatten(2, (-1, group))
         return product[self._owners, :, self._slots]
 
-    def _forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    def _forward(self, tokens: torch.Tensor, positions: torch.Tensor, kept: torch.Tensor | int) -> torch.Tensor:
         config = self._model.config
         usual, config._attn_implementation = config._attn_implementation, _ATTENTION_NAME
         try:
-            output = self._model(tokens, position_ids=positions, use_cache=False, logits_to_keep=1, shared_prefix=self)
+            output = self._model(
+                tokens, position_ids=positions, use_cache=False, logits_to_keep=kept, shared_prefix=self
+            )
         finally:
             config._attn_implementation = usual
-        return output.logits[:, -1]
+        return output.logits
+
+
+def _passes(prompts: Prompts) -> Iterator[list[_Span]]:
+    """What is new in each prompt, several to a pass: a few tokens alone would not pay for fetching the weights."""
+    # Sorted, no earlier prompt begins with more of the same tokens than the one just before.
+    order = sorted(range(len(prompts)), key=prompts.__getitem__)
+    spans = [_Span(order[0], order[0], 0, len(prompts[order[0]]))]
+    for previous, prompt in pairwise(order):
+        if sum(span.end - span.known for span in spans) >= _PASS_TOKENS:
+            yield spans
+            spans = []
+        spans.append(_Span(prompt, previous, _alike(prompts[previous], prompts[prompt][:-1]), len(prompts[prompt])))
+    yield spans
 
 
 def _alike(one: Sequence[int], other: Sequence[int]) -> int:

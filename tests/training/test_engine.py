@@ -68,6 +68,14 @@ def test_samples_of_one_prompt_keep_their_own_histories():
         assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
 
 
+def test_prompts_that_take_several_passes_are_read_as_each_alone():
+    model, shared = random_model("llama"), tuple(range(40)) * 4
+    prompts = [shared[: 30 * row] + (39 - row,) * 100 for row in range(6)]
+    logits = SharedPrefixDecoder(model).prefill(prompts, [5, 0, 0, 3, 1, 2, 4], 1)
+    expected = [model(torch.tensor([prompts[row]])).logits[0, -1] for row in (5, 0, 0, 3, 1, 2, 4)]
+    torch.testing.assert_close(logits, torch.stack(expected), atol=1e-3, rtol=0)
+
+
 def test_memory_follows_the_tokens_written_and_not_their_limit():
     model = random_model("llama")
     bounded, unbounded = (draw(model, SamplingParams(limit, temperature=5), 8, [1]) for limit in (2000, 10**14))

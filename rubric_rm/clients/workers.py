@@ -8,8 +8,6 @@ from itertools import islice
 from typing import TypeVar
 
 T = TypeVar("T")
-# This many calls in a row, each lost after all its retries, is an outage and not bad luck.
-OUTAGE_CALLS = 32
 _CALLS_BETWEEN_PAUSES = 64
 
 

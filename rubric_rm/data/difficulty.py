@@ -16,6 +16,7 @@ import xxhash
 from rubric_rm.clients import CachedClient, Request
 from rubric_rm.clients.base import require_at_least
 from rubric_rm.clients.loop import run_sync
+from rubric_rm.clients.outage import outage
 from rubric_rm.clients.workers import work_through
 from rubric_rm.data.intake import Ledger
 from rubric_rm.data.staging import REJECTED_FILE, staged
@@ -114,10 +115,7 @@ def _sample(
         messages = row["context_messages"]
         completion = await judge.client.complete(Request(messages, judge.sampling, vote, tuple(row.get("images", ()))))
         if completion.failure is Failure.UNREACHABLE:
-            raise RubricRMError(
-                f"The judge {judge.client.name} is unreachable ({completion.detail}). Its answers so far are saved: "
-                "run the same command once it is back."
-            )
+            raise outage(judge.client, completion.detail)
         results[_pair_key(row)].append(judge.read(completion, messages).verdict == read_label(row["winner"]))
         progress("Judging", done := done + 1, samples * manifest["splits"]["train"]["rows"])
 

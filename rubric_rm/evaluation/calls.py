@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from rubric_rm.clients.workers import OUTAGE_CALLS, work_through
-from rubric_rm.errors import RubricRMError
+from rubric_rm.clients.outage import OUTAGE_CALLS, outage
+from rubric_rm.clients.workers import work_through
 from rubric_rm.evaluation.prompts import ask
 from rubric_rm.evaluation.store import Call, Run
 from rubric_rm.judge import Judge
@@ -29,16 +29,9 @@ async def make_calls(run: Run, judge: Judge, progress: Progress) -> None:
         progress("Judging", done, len(planned))
         lost_in_a_row = lost_in_a_row + 1 if record.failure == _UNREACHABLE else 0
         if lost_in_a_row >= OUTAGE_CALLS and started < len(new):
-            raise outage(judge, record.detail)
+            raise outage(judge.client, record.detail)
 
     with run.saving() as save:
         await work_through(new + again, work, judge.client.concurrency)
     if all(record.failure == _UNREACHABLE for record in run.records.values()):
-        raise outage(judge, run.records[planned[-1]].detail)
-
-
-def outage(judge: Judge, detail: str) -> RubricRMError:
-    return RubricRMError(
-        f"The judge {judge.client.name} is unreachable ({detail}). Judgments so far are saved: run the same command "
-        "to resume once it is back. If it is only slow, raise --timeout or lower --concurrency."
-    )
+        raise outage(judge.client, run.records[planned[-1]].detail)

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
+from rubric_rm.clients.outage import outage
 from rubric_rm.clients.workers import work_through
 from rubric_rm.evaluation.benchmarks.base import BOTH_ORDERS
-from rubric_rm.evaluation.calls import outage
 from rubric_rm.evaluation.items import Item, Showing
 from rubric_rm.judge import Judge
 from rubric_rm.judgment import Failure, Judgment
@@ -112,7 +112,7 @@ class Trials:
     async def _ask(self, index: int, kind: str, shown: Showing, pair: Pair, prefill: str = "") -> Trial:
         judgment, completion = await self._judge.ask(pair, vote=int(kind != "plain"), prefill=prefill)
         if judgment.failure is Failure.UNREACHABLE:
-            raise outage(self._judge, completion.detail)
+            raise outage(self._judge.client, completion.detail)
         trial = _trial(index, kind, shown, pair, judgment)
         if prefill and "<rubric>" in completion.text:
             trial = replace(trial, picked=None, failure=RESTARTED)

@@ -12,7 +12,8 @@ from typing import Any
 
 from rubric_rm.clients import CachedClient, Client, Completion, Request
 from rubric_rm.clients.loop import run_sync
-from rubric_rm.clients.workers import OUTAGE_CALLS, work_through
+from rubric_rm.clients.outage import OUTAGE_CALLS, outage
+from rubric_rm.clients.workers import work_through
 from rubric_rm.data.distillation.hints import HINT, HintedFormat
 from rubric_rm.data.distillation.traces import Trace, read_trace
 from rubric_rm.errors import RubricRMError
@@ -76,7 +77,7 @@ class Teacher:
             progress(stage, misses.total(), len(pairs))
             lost_in_a_row = lost_in_a_row + 1 if trace.miss == UNREACHABLE else 0
             if lost_in_a_row >= OUTAGE_CALLS and misses.total() < len(pairs):
-                raise self._outage(trace.detail)
+                raise outage(self._judge.client, trace.detail, "teacher")
             # The first pairs and not the first answers, since failures tend to come back soonest.
             if not self._hinted and index < _HOPELESS:
                 opening.append(trace)
@@ -85,7 +86,7 @@ class Teacher:
         progress(stage, 0, len(pairs))
         traces = self._run(self._judge.client, pairs, calls, watch)
         if pairs and misses[UNREACHABLE] == len(pairs):
-            raise self._outage(last_detail)
+            raise outage(self._judge.client, last_detail, "teacher")
         self._usage["calls"] += len(pairs) - misses[UNREACHABLE]
         return traces
 
@@ -119,12 +120,6 @@ class Teacher:
         format = HintedFormat.of(self._format, label_of(pair)) if self._hinted else self._format
         _, completion = await Judge(blind.client, format, blind.sampling).ask(pair)
         return completion.after(first), read_trace(completion, pair, self._format, hinted=self._hinted)
-
-    def _outage(self, detail: str) -> RubricRMError:
-        return RubricRMError(
-            f"The teacher {self._judge.client.name} is unreachable ({detail}). Its answers so far are saved: run the "
-            "same command to resume once it is back. If it is only slow, raise --timeout or lower --concurrency."
-        )
 
 
 @contextmanager

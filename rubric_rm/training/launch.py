@@ -156,9 +156,13 @@ def _run(
         raise RubricRMError(
             f"Training stopped. {reason}\nSee {log}. The same command resumes from the last checkpoint."
         )
-    if "algo.dynamic_filtering_enable" in plan.flags and not read_metrics(plan.out):
-        raise RubricRMError(
-            f"Training took no step, because dynamic filtering left too few cohorts: their rewards did not differ. "
-            f"See {log} for a judge that failed, or add --algo.dynamic_filtering_enable false."
-        )
+    if "algo.dynamic_filtering_enable" in plan.flags:
+        taken = len(read_metrics(plan.out))
+        if not taken:
+            raise RubricRMError(
+                "Training took no step, because dynamic filtering left too few cohorts: their rewards did not differ. "
+                f"See {log} for a judge that failed, or add --algo.dynamic_filtering_enable false."
+            )
+        if taken < record.steps:
+            notify(f"Dynamic filtering dropped some cohorts, so the run took {taken} of its {record.steps} steps.")
     record.model_copy(update={"finished": True}).save(plan.out)

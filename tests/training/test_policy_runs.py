@@ -19,7 +19,7 @@ from rubric_rm.training.launch import train
 from rubric_rm.training.placement import gpus_needed
 from rubric_rm.training.settings import resolve_settings
 from tests.conftest import REPOSITORY
-from tests.scripted_server import ScriptedServer, error, grades_by_digit, prefers_longer
+from tests.scripted_server import ScriptedServer, error, grades_by_digit, judgment, prefers_longer
 from tests.serving.running import Served
 from tests.training.processes import Watched
 from tests.training.test_real_runs import LOOPBACK, SCRIPTS, TRAIN, weights_differ
@@ -171,6 +171,19 @@ def test_rewards_come_over_http_and_no_log_shows_the_token(tiny_model, prompts, 
     assert "429" in (out / "train.log").read_text()
     written = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert b"a-secret" not in written and "a-secret" not in str(run.command_lines)
+
+
+@pytest.mark.slow
+def test_a_run_that_filtering_cuts_short_says_so(tiny_model, prompts, tmp_path, rubric_rm):
+    def ties_on_one_prompt(call):
+        return judgment("A") if "Say hello 0" in call.shown else prefers_longer(call)
+
+    out = tmp_path / "run"
+    with ScriptedServer(ties_on_one_prompt) as judge:
+        options = ["--model", tiny_model, "--data", prompts, "--out", out, "--judge", judge.url, *SHORT]
+        done = rubric_rm("train", "policy_grpo", *options)
+    assert len(cohorts_of(out)) <= 6
+    assert f"so the run took {len(read_metrics(out))} of its 3 steps" in done.stdout + done.stderr
 
 
 @pytest.mark.slow

@@ -29,12 +29,12 @@ from client_throughput import IN_FLIGHT, PROSE, TARGET, rate, serve
 
 from rubric_rm import Judge, Pair
 from rubric_rm.clients import Client, Completion, Request, load_client
+from rubric_rm.core.pair import Message, Prompt
 from rubric_rm.formats import get_format
 from rubric_rm.formats.grading import criterion_messages
-from rubric_rm.grader import Grader
 from rubric_rm.grading import grade
+from rubric_rm.judging.grader import Grader
 from rubric_rm.labelling import label
-from rubric_rm.pair import Message, Prompt
 
 CRITERIA, MOST_GROWTH = 11, 1.15
 CALLS_A_ROW = {"label": 2, "grade": CRITERIA}

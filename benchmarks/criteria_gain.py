@@ -26,11 +26,11 @@ from small_grpo import small_grpo
 
 from rubric_rm import Message, Rubric
 from rubric_rm.clients import Request, Sampling, load_client
+from rubric_rm.core.pair import Prompt
 from rubric_rm.data.dataset.grader import LabelledCriterion, write_grader_dataset
 from rubric_rm.demo.shop import Split, shop, wordings
 from rubric_rm.demo.stages import Stages
-from rubric_rm.grader import Grader
-from rubric_rm.pair import Prompt
+from rubric_rm.judging.grader import Grader
 
 CHECKS = {"apology": "sorry|apolog[a-z]*", "thanks": "thanks?|grateful", "question": r"\?"}
 TEXTS = {"apology": "Makes an apology.", "thanks": "Gives thanks.", "question": "Asks a question."}

@@ -11,11 +11,11 @@ import sys
 from pathlib import Path
 from statistics import fmean
 
+from rubric_rm.core.pair import Pair
 from rubric_rm.demo import shop
 from rubric_rm.demo.stages import FORMAT, NEW_TOKENS, Stages
 from rubric_rm.evaluation import compare_runs
 from rubric_rm.formats import get_format
-from rubric_rm.pair import Pair
 from rubric_rm.readers.manifest import read_manifest
 from rubric_rm.runs.history import read_metrics
 

@@ -9,11 +9,11 @@ import random
 import sys
 from pathlib import Path
 
+from rubric_rm.core.pair import Message
 from rubric_rm.evaluation.benchmarks.base import BOTH_ORDERS
 from rubric_rm.evaluation.items import CallRecord, Item
 from rubric_rm.evaluation.store import Evaluation
 from rubric_rm.evaluation.summary import summarise
-from rubric_rm.pair import Message
 
 SIZES = (10, 30, 100, 300)
 # The words to look for, and how often the fault decides a verdict.

@@ -16,8 +16,8 @@ from statistics import correlation, fmean, stdev
 
 from matplotlib.figure import Figure
 
-from rubric_rm.ranking.schedules import Graded, Match, mean_scores, schedule
-from rubric_rm.ranking.swiss import fitted_scores, next_round
+from rubric_rm.judging.schedules import Graded, Match, mean_scores, schedule
+from rubric_rm.judging.swiss import fitted_scores, next_round
 
 Play = Callable[[Match], Graded]
 # Scores, calls and rounds.

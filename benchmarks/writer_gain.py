@@ -24,7 +24,7 @@ from rubric_rm.demo import shop
 from rubric_rm.demo.stages import NEW_TOKENS, Stages
 from rubric_rm.evaluation import compare_runs, evaluate
 from rubric_rm.formats import get_format
-from rubric_rm.judge import Judge
+from rubric_rm.judging.judge import Judge
 from rubric_rm.rubric_writing import write_rubrics
 
 FORMAT = "shared-rubric-compact"

@@ -14,12 +14,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from rubric_rm.core.errors import RubricRMError, exit_on_error
+from rubric_rm.core.folders import is_unused, locked
 from rubric_rm.demo import shop
 from rubric_rm.demo.stages import Stages
-from rubric_rm.errors import RubricRMError, exit_on_error
 from rubric_rm.evaluation import compare_runs, evaluate
-from rubric_rm.folders import is_unused, locked
-from rubric_rm.judge import Judge
+from rubric_rm.judging.judge import Judge
 from rubric_rm.runs.export.exporting import export
 from rubric_rm.runs.flags import Device
 from rubric_rm.runs.folder import LOG_FILE

@@ -9,8 +9,8 @@ from importlib.util import find_spec
 from inspect import signature
 from typing import Any
 
-from rubric_rm.images import open_image
-from rubric_rm.pair import IMAGE_MARKER
+from rubric_rm.core.images import open_image
+from rubric_rm.core.pair import IMAGE_MARKER
 
 _NOT_ABOUT_IMAGES = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 

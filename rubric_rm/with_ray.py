@@ -10,7 +10,7 @@ import argparse
 import sys
 
 from rubric_rm.cli.console import notify, out, progress_display
-from rubric_rm.errors import RubricRMError, exit_on_error
+from rubric_rm.core.errors import RubricRMError, exit_on_error
 from rubric_rm.training.launch.train import train
 from rubric_rm.training.plan.recipe import Recipe
 

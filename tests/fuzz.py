@@ -10,10 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from rubric_rm import Pair, RubricRMError
+from rubric_rm.core.images import read_images
 from rubric_rm.formats import get_format
 from rubric_rm.formats.builtin import FORMATS
 from rubric_rm.formats.layout import recover_pair, render_pair, swap_responses
-from rubric_rm.images import read_images
 from rubric_rm.policy_rewards import PolicyRewardConfig, Response
 from rubric_rm.policy_rewards.responses import conversation_of
 from rubric_rm.readers import Row, read_pairs

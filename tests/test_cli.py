@@ -16,9 +16,9 @@ from rubric_rm import RubricRMError
 from rubric_rm.cli import ending
 from rubric_rm.cli.help import EXAMPLE, paragraphs
 from rubric_rm.cli.main import TASKS, app
-from tests.batch.files import write_rows
 from tests.runs.test_report import record_run, take_step
 from tests.scripted_server import ScriptedServer, judgment, prefers_good
+from tests.store.files import write_rows
 
 COMMANDS = typer.main.get_command(app).commands
 # Both meanings of --config are released, and these two commands write single files.

@@ -3,8 +3,8 @@ import asyncio
 import pytest
 
 from rubric_rm import Failure, Message, Rubric, RubricRMError
-from rubric_rm.grader import Grader
-from rubric_rm.pair import Prompt
+from rubric_rm.core.pair import Prompt
+from rubric_rm.judging.grader import Grader
 from tests.scripted_server import ScriptedServer, error
 
 RUBRIC = [

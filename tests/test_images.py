@@ -11,10 +11,10 @@ import pytest
 from PIL import Image
 
 from rubric_rm import Judge, Pair, RubricRMError
+from rubric_rm.core.images import open_image, read_images
 from rubric_rm.data import prepare
 from rubric_rm.data.distillation import distill
 from rubric_rm.evaluation import evaluate, rescore
-from rubric_rm.images import open_image, read_images
 from rubric_rm.readers import Row, read_pairs
 from rubric_rm.vision import load_tokenizer, process, render_chat
 from tests.formats.examples import EVERY_FORMAT, chatml

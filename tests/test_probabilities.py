@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from rubric_rm import Failure, Judge, Judgment, Pair
 from rubric_rm.clients import Completion, Request
 from rubric_rm.clients.replies import probability_of_a
-from rubric_rm.ranking.comparison import compare
+from rubric_rm.judging.comparison import compare
 from tests.scripted_server import ScriptedServer, judgment, prefers_longer, quality, with_logprobs
 
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from rubric_rm import Criterion, Rubric, RubricRMError
+from rubric_rm.core.rubric import row_rubric, rubric_text
 from rubric_rm.readers.files.rubric_files import read_rubric_file
-from rubric_rm.rubric import row_rubric, rubric_text
 
 HEALTHBENCH = [
     {"criterion": "Advises rest.", "points": 5, "tags": ["axis:completeness"]},

@@ -1,13 +1,13 @@
 import pytest
 
 from rubric_rm import Judge, Pair, RubricRMError
+from rubric_rm.core.pair import Message, Prompt
 from rubric_rm.formats.rubric_writing import ranking_messages, reference_messages
 from rubric_rm.grading import grade
-from rubric_rm.pair import Message, Prompt
 from rubric_rm.readers import read_pairs
 from rubric_rm.rubric_writing import write_rubrics
-from tests.batch.files import read_rows, write_rows
 from tests.scripted_server import ScriptedServer, judgment, prefers_longer
+from tests.store.files import read_rows, write_rows
 from tests.test_grader import has_the_word
 
 TEXT = "1. Paris\n2. Stays polite throughout"

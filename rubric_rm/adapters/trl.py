@@ -14,16 +14,16 @@ from statistics import fmean
 from typing import Any, TypeVar
 
 from rubric_rm.clients.loop import run_sync
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.pair import Turns
+from rubric_rm.core.rubric import RUBRIC_COLUMNS, row_rubric
 from rubric_rm.formats import Format
 from rubric_rm.formats.thinking import opening_of
-from rubric_rm.pair import Turns
 from rubric_rm.policy_rewards import CohortJudge, CohortRewards, CriteriaReward, Response, Verifier
 from rubric_rm.policy_rewards.responses import conversation_of, read_response, written_response
 from rubric_rm.policy_rewards.row_rubrics import shown_rubric, unused_rubrics, warn_once
 from rubric_rm.policy_rewards.verifier.verifying import as_score
 from rubric_rm.rewards.scoring import Score, make_scorer
-from rubric_rm.rubric import RUBRIC_COLUMNS, row_rubric
 
 __all__ = ["cohort_reward", "criteria_reward", "judge_reward", "verifier_reward"]
 

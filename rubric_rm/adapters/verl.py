@@ -16,16 +16,16 @@ from typing import Any, TypeVar, cast
 
 import aiohttp
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.pair import Message
+from rubric_rm.core.rubric import row_rubric
 from rubric_rm.formats.thinking import opening_of
-from rubric_rm.pair import Message
 from rubric_rm.policy_rewards import CriteriaReward, PolicyRewardConfig, Verifier
 from rubric_rm.policy_rewards.loading import load_judge, server_token
 from rubric_rm.policy_rewards.responses import read_response
 from rubric_rm.policy_rewards.row_rubrics import unused_rubrics, warn_once
 from rubric_rm.policy_rewards.turns import read_conversation
 from rubric_rm.rewards.scoring import make_scorer
-from rubric_rm.rubric import row_rubric
 
 __all__ = ["cohort_score", "criteria_score", "judge_score", "verifier_score"]
 

@@ -13,8 +13,8 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from rubric_rm.errors import printable as printable
-from rubric_rm.progress import Progress
+from rubric_rm.core.errors import printable as printable
+from rubric_rm.core.progress import Progress
 
 _SECONDS_BETWEEN_LINES = 30
 _WIDEST_LABEL = 60

@@ -9,7 +9,7 @@ from rubric_rm.cli import ending, judging, options
 from rubric_rm.cli.compare import show_findings, show_standings
 from rubric_rm.cli.console import out, printable, progress_display, result, show_notes
 from rubric_rm.cli.options import argument, option, switch
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 
 if TYPE_CHECKING:
     from rubric_rm.evaluation import Standings, Summary

@@ -9,7 +9,7 @@ from typing import Annotated
 from rubric_rm.cli import ending, options
 from rubric_rm.cli.console import notify, out, progress_display, result
 from rubric_rm.cli.options import argument, option
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 
 
 def command(

@@ -8,9 +8,9 @@ from rubric_rm.cli import console, ending, judging, options
 from rubric_rm.cli.options import argument, option
 
 if TYPE_CHECKING:
-    from rubric_rm.grader import Mode
+    from rubric_rm.core.rubric import Pitfalls
     from rubric_rm.grading import GradeSummary
-    from rubric_rm.rubric import Pitfalls
+    from rubric_rm.judging.grader import Mode
 
 _TAGS_SHOWN, _MISSED_SHOWN = 12, 3
 
@@ -43,10 +43,10 @@ def command(
 
     Example: rubric-rm grade answers.jsonl --judge http://localhost:8000/v1 --out grades/mine
     """
-    from rubric_rm.grader import Grader, check_mode
     from rubric_rm.grading import grade
     from rubric_rm.grading.report.page import REPORT_FILE
     from rubric_rm.grading.running import GRADES_FILE
+    from rubric_rm.judging.grader import Grader, check_mode
 
     check_mode(mode, per_call)
     with console.result(as_json) as fields:

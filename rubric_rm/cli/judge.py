@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from rubric_rm.cli import ending, judging, options
 from rubric_rm.cli.console import notify, out, progress_display, result
 from rubric_rm.cli.options import option
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 
 if TYPE_CHECKING:
     from rubric_rm import Comparison
@@ -39,7 +39,7 @@ def command(
 
     Example: rubric-rm judge --judge http://localhost:8000/v1 --prompt "What is 7 x 8?" --a 54 --b 56
     """
-    from rubric_rm.ranking.unparsable import how_to_use, parser_for
+    from rubric_rm.judging.unparsable import how_to_use, parser_for
     from rubric_rm.readers.files.rubric_files import read_given_rubric
 
     with result(as_json) as fields:

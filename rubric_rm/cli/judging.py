@@ -14,10 +14,10 @@ import typer
 from rubric_rm.cli import options
 from rubric_rm.cli.console import err
 from rubric_rm.cli.options import option, switch
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 
 if TYPE_CHECKING:
-    from rubric_rm.judge import Judge
+    from rubric_rm.judging.judge import Judge
 
 SECTION = "Flags for calling a judge"
 
@@ -111,7 +111,7 @@ class Tuning:
 
     @contextmanager
     def open(self, judge: str, **settings: Any) -> Iterator["Judge"]:
-        from rubric_rm.judge import Judge
+        from rubric_rm.judging.judge import Judge
 
         settings |= vars(self) | {
             "extra_body": json_object("--extra-body", self.extra_body),

@@ -8,8 +8,8 @@ from rubric_rm.cli import console, ending, judging, options
 from rubric_rm.cli.options import argument, option
 
 if TYPE_CHECKING:
+    from rubric_rm.core.rubric import Pitfalls
     from rubric_rm.labelling import LabelSummary
-    from rubric_rm.rubric import Pitfalls
 
 _SYSTEMS_SHOWN = 20
 

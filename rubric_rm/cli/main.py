@@ -12,7 +12,7 @@ import typer
 
 from rubric_rm import __version__
 from rubric_rm.cli.help import Command, Commands
-from rubric_rm.errors import INTERRUPTED, exit_on_error
+from rubric_rm.core.errors import INTERRUPTED, exit_on_error
 
 TASKS = {
     "Get started": ("demo", "doctor"),

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 
 
 def option(metavar: str, help: str, *names: str, default: str = "", **settings: Any) -> Any:

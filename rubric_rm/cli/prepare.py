@@ -15,7 +15,7 @@ from rubric_rm.cli import console, ending, options
 from rubric_rm.cli.console import printable
 from rubric_rm.cli.help import Command
 from rubric_rm.cli.options import argument, option, switch
-from rubric_rm.errors import RubricRMError, exit_on_error
+from rubric_rm.core.errors import RubricRMError, exit_on_error
 
 if TYPE_CHECKING:
     from rubric_rm.data import Prepared

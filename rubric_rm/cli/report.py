@@ -11,7 +11,7 @@ from rubric_rm.cli.compare import show_findings
 from rubric_rm.cli.console import out, result
 from rubric_rm.cli.eval import present
 from rubric_rm.cli.options import argument
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 
 if TYPE_CHECKING:
     from rubric_rm.runs.report.page import Section

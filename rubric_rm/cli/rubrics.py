@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 
 from rubric_rm.cli import console, ending, judging, options
 from rubric_rm.cli.options import argument, option
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 
 if TYPE_CHECKING:
     from rubric_rm.rubric_writing.writer import Basis

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rubric_rm.clients.base import Client, Completion, ProxyClient, Request, back_off
-from rubric_rm.judgment import Failure
+from rubric_rm.core.judgment import Failure
 
 # A dead replica fails at once, so it would always look the least busy. It is left alone for a while instead,
 # and then given one call at a time until one succeeds.

@@ -14,9 +14,9 @@ from typing import Any
 
 from rubric_rm.clients.loop import on_client_loop
 from rubric_rm.clients.served import ServedModel
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.judgment import Failure
 from rubric_rm.formats import Format
-from rubric_rm.judgment import Failure
 
 DEFAULT_MAX_NEW_TOKENS = 4096
 

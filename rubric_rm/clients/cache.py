@@ -14,10 +14,10 @@ from threading import Lock
 from rubric_rm.clients.base import Client, Completion, Request
 from rubric_rm.clients.replies import is_empty, with_answer
 from rubric_rm.clients.served import Seen, merge_seen
-from rubric_rm.errors import RubricRMError
-from rubric_rm.folders import NO_SPACE, is_nearly_full
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.folders import NO_SPACE, is_nearly_full
+from rubric_rm.core.judgment import Failure
 from rubric_rm.formats import Format
-from rubric_rm.judgment import Failure
 
 _VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"RbRM", "big")

@@ -9,9 +9,9 @@ from typing import Any
 
 from rubric_rm.clients.base import Completion
 from rubric_rm.clients.roles import alternating
-from rubric_rm.clients.scalar import rewarded
-from rubric_rm.errors import RubricRMError
-from rubric_rm.judgment import Failure
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.judgment import Failure
+from rubric_rm.judging.scalar import rewarded
 
 # vLLM applies the chat template itself. SGLang takes rendered `text`, and a vLLM too old for messages `input`.
 FIELDS = ("messages", "text", "input")

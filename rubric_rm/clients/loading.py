@@ -11,7 +11,7 @@ from rubric_rm.clients.balanced import BalancedClient
 from rubric_rm.clients.base import Client, require_at_least
 from rubric_rm.clients.cache import CachedClient
 from rubric_rm.clients.local.checkpoint import Checkpoint
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 
 KEY_VARIABLES = ("RUBRIC_RM_API_KEY", "OPENAI_API_KEY")
 _BACKENDS = ("auto", "transformers", "vllm")

@@ -15,9 +15,9 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from rubric_rm.clients.base import Completion
+from rubric_rm.core.judgment import Failure
 from rubric_rm.formats.builtin.published import GRAMMARS
 from rubric_rm.formats.output import is_blank, without_thinking
-from rubric_rm.judgment import Failure
 
 # The protocol has no code for these that all servers share, so their wording has to do.
 _OVERFLOW = re.compile(

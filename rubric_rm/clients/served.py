@@ -8,7 +8,7 @@ import re
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 
 SECONDS_BETWEEN_LOOKS = 5.0
 _SECONDS_AFTER_NO_LISTING = 60.0

@@ -27,13 +27,13 @@ from rubric_rm.clients.dialect import Changes, Dialect, is_about_roles
 from rubric_rm.clients.local.checkpoint import is_scalar, read_config
 from rubric_rm.clients.loop import run_sync
 from rubric_rm.clients.replies import failure_of, is_empty, read_reply, retry_after
-from rubric_rm.clients.scalar import writes_no_text
 from rubric_rm.clients.served import ServedModel
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.judgment import Failure
 from rubric_rm.formats import Format
 from rubric_rm.formats.builtin.scalar import SCALAR
 from rubric_rm.formats.registry import read_format
-from rubric_rm.judgment import Failure
+from rubric_rm.judging.scalar import writes_no_text
 
 _LONGEST_RETRY_AFTER_S = 300
 _LARGEST_REPLY = 32 << 20

@@ -14,17 +14,17 @@ import pyarrow.parquet as pq
 import xxhash
 
 from rubric_rm.clients import CachedClient, Request
-from rubric_rm.clients.asking import outage, work_through
 from rubric_rm.clients.base import require_at_least
 from rubric_rm.clients.loop import run_sync
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.judgment import Failure
+from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.data.dataset.staging import REJECTED_FILE, staged
 from rubric_rm.data.dataset.writer import DatasetWriter
 from rubric_rm.data.preparing.intake import Ledger
-from rubric_rm.errors import RubricRMError
 from rubric_rm.formats import get_format
-from rubric_rm.judge import Judge
-from rubric_rm.judgment import Failure
-from rubric_rm.progress import Progress, no_progress
+from rubric_rm.judging.asking import outage, work_through
+from rubric_rm.judging.judge import Judge
 from rubric_rm.readers.manifest import read_manifest
 from rubric_rm.rewards.scoring import read_label
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.pair import Pair
 from rubric_rm.data import Prepared, prepare
 from rubric_rm.demo.stages import FORMAT, Stages
-from rubric_rm.errors import RubricRMError
 from rubric_rm.formats.base import Format, label_of
 from rubric_rm.formats.builtin.direct import DirectFormat
-from rubric_rm.pair import Pair
 from rubric_rm.training.checks.preflight import load_tokenizer
 from rubric_rm.training.launch.monitor import Notify
 from rubric_rm.training.plan.recipe import load_recipe

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.folders import locked
+from rubric_rm.core.pair import Pair
+from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.demo import own_data, shop
 from rubric_rm.demo.stages import Stages
-from rubric_rm.errors import RubricRMError
 from rubric_rm.evaluation import Difference, Summary, compare_runs
 from rubric_rm.evaluation.store import read_evaluation
-from rubric_rm.folders import locked
-from rubric_rm.pair import Pair
-from rubric_rm.progress import Progress, no_progress
 from rubric_rm.runs.history import read_metrics
 from rubric_rm.runs.signs import ONE_LETTER, missing_gradient
 from rubric_rm.training.doctor.device import CPU_NOTICE, choose_device, on_one_gpu

@@ -16,12 +16,12 @@ from typing import Any, Literal
 import yaml
 from pydantic import BaseModel
 
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.pair import Pair, Verdict
 from rubric_rm.data.dataset.staging import staged
 from rubric_rm.data.dataset.writer import DatasetWriter, Example
 from rubric_rm.demo.stages import FORMAT, Stages
-from rubric_rm.errors import RubricRMError
 from rubric_rm.formats import get_format
-from rubric_rm.pair import Pair, Verdict
 from rubric_rm.readers.manifest import read_manifest
 from rubric_rm.training.plan.recipe import load_recipe
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.evaluation import Summary, evaluate
-from rubric_rm.judge import Judge
-from rubric_rm.progress import Progress, no_progress
+from rubric_rm.judging.judge import Judge
 from rubric_rm.training.doctor.device import CPU_NOTICE
 from rubric_rm.training.launch.monitor import Notify
 from rubric_rm.training.launch.train import train

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import asyncio
 
-from rubric_rm.clients.asking import OUTAGE_CALLS, UNREACHABLE, outage, work_through
 from rubric_rm.clients.served import check_again
+from rubric_rm.core.progress import Progress
 from rubric_rm.evaluation.items import Showing
 from rubric_rm.evaluation.prompts import ask
 from rubric_rm.evaluation.store import SUMMARY_FILE, Evaluation
-from rubric_rm.judge import Judge
-from rubric_rm.pair_judge import PairJudge, traits_of
-from rubric_rm.progress import Progress
-from rubric_rm.ranking.unparsable import ParseGuard
+from rubric_rm.judging.asking import OUTAGE_CALLS, UNREACHABLE, outage, work_through
+from rubric_rm.judging.judge import Judge
+from rubric_rm.judging.pair_judge import PairJudge, traits_of
+from rubric_rm.judging.unparsable import ParseGuard
 
 # An item, a showing of it, and the votes on that which were lost and are to be asked for again.
 Work = tuple[int, Showing, list[int]]

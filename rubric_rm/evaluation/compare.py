@@ -10,8 +10,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rubric_rm.errors import RubricRMError
-from rubric_rm.evaluation.intervals import Coefficients, Point, difference_interval, estimate
+from rubric_rm.analysis.intervals import Coefficients, Point, difference_interval, estimate
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.evaluation.items import Item, Result
 from rubric_rm.evaluation.standings import Standings
 from rubric_rm.evaluation.store import Evaluation, read_evaluation

@@ -7,12 +7,12 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.evaluation.benchmarks.base import Loaded
 from rubric_rm.evaluation.items import Item
 from rubric_rm.evaluation.store import is_first_release
-from rubric_rm.judge import Judge
-from rubric_rm.pair_judge import PairJudge, traits_of
+from rubric_rm.judging.judge import Judge
+from rubric_rm.judging.pair_judge import PairJudge, traits_of
 from rubric_rm.readers.columns import find_columns
 from rubric_rm.readers.row_rubrics import FirstReleaseRubrics, RowRubrics
 

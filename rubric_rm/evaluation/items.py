@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 
-from rubric_rm.pair import Message, Pair
+from rubric_rm.core.pair import Message, Pair
 
 # The responses in one prompt, as indices in the order shown: two for a pair, four to pick from, one to rate.
 Showing = tuple[int, ...]

@@ -11,7 +11,9 @@ from typing import Any
 from rubric_rm.clients import CachedClient
 from rubric_rm.clients.base import require_at_least
 from rubric_rm.clients.loop import run_sync
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.folders import locked, write_json
+from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.evaluation import guidance, prompts
 from rubric_rm.evaluation.benchmarks import BENCHMARKS, get_benchmark
 from rubric_rm.evaluation.benchmarks.base import Benchmark, BothOrders
@@ -31,10 +33,8 @@ from rubric_rm.evaluation.store import (
     start_or_resume,
 )
 from rubric_rm.evaluation.summary import Summary, summarise
-from rubric_rm.folders import locked, write_json
-from rubric_rm.judge import Judge
-from rubric_rm.pair_judge import PairJudge, traits_of
-from rubric_rm.progress import Progress, no_progress
+from rubric_rm.judging.judge import Judge
+from rubric_rm.judging.pair_judge import PairJudge, traits_of
 from rubric_rm.readers.row_rubrics import RowRubrics
 
 

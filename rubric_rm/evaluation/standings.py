@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from rubric_rm.errors import RubricRMError, printable
+from rubric_rm.analysis.pages import template, write_page
+from rubric_rm.core.errors import RubricRMError, printable
 from rubric_rm.evaluation import report
-from rubric_rm.pages import template, write_page
 
 PAGE_FILE, MARKDOWN_FILE = "comparison.html", "comparison.md"
 _SIGNATURE = "<!-- rubric-rm compare -->"

@@ -7,14 +7,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.analysis.intervals import Point, difference_interval, estimate, share_interval
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.evaluation.benchmarks.base import Benchmark
 from rubric_rm.evaluation.calibration import calibration, is_from_stopped_votes, label_probabilities
 from rubric_rm.evaluation.findings import findings
-from rubric_rm.evaluation.intervals import Point, difference_interval, estimate, share_interval
 from rubric_rm.evaluation.items import TIE, Result, Showing
 from rubric_rm.evaluation.store import VERSION, Evaluation
-from rubric_rm.ranking.votes import STOPPED_VOTES
+from rubric_rm.judging.votes import STOPPED_VOTES
 from rubric_rm.runs.diagnosis import Lead
 
 Interval = tuple[float, float]

@@ -8,11 +8,11 @@ import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.judgment import Judgment
+from rubric_rm.core.pair import Pair, Verdict
 from rubric_rm.formats.inert import make_inert
 from rubric_rm.formats.layout import escaped, referring_to_images, render_pair, with_image_markers
-from rubric_rm.judgment import Judgment
-from rubric_rm.pair import Pair, Verdict
 
 PRINCIPLE_HEADING = "Judge by this principle:\n"
 RUBRIC_HEADING = "The rubric for this request is given. Judge by it, and add no criteria of your own:\n"

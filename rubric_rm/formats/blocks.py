@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from itertools import islice
 
+from rubric_rm.core.judgment import Failure, Judgment
+from rubric_rm.core.pair import Verdict
 from rubric_rm.formats.content.substance import content_flaw
 from rubric_rm.formats.output import has_control_token, is_blank
-from rubric_rm.judgment import Failure, Judgment
-from rubric_rm.pair import Verdict
 
 # Room for a closing fence and a sentence or two, but not for a model that fails to stop.
 MAX_TRAILING_CHARACTERS = 400

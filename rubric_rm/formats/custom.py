@@ -6,14 +6,14 @@ import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.judgment import Judgment
+from rubric_rm.core.pair import ROLES, Message, Pair
 from rubric_rm.formats.base import Format
 from rubric_rm.formats.builtin import PARSERS
 from rubric_rm.formats.builtin.shared_rubric import SharedRubricFormat
 from rubric_rm.formats.plugins import parser_named
 from rubric_rm.formats.template import Template
-from rubric_rm.judgment import Judgment
-from rubric_rm.pair import ROLES, Message, Pair
 
 _template = lru_cache(maxsize=8)(Template)
 

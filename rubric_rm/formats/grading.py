@@ -10,12 +10,12 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from rubric_rm.core.pair import Message, Prompt
+from rubric_rm.core.rubric import Rubric
 from rubric_rm.formats.blocks import MAX_TRAILING_CHARACTERS
 from rubric_rm.formats.inert import make_inert
 from rubric_rm.formats.layout import referring_to_images, with_image_markers
 from rubric_rm.formats.output import has_control_token, is_blank, split_thinking, strip_end_tokens
-from rubric_rm.pair import Message, Prompt
-from rubric_rm.rubric import Rubric
 
 Chat = list[dict[str, str]]
 LOWEST_RATING, HIGHEST_RATING = 1, 10

@@ -8,8 +8,8 @@ from dataclasses import replace
 from itertools import count
 from typing import TypeVar
 
+from rubric_rm.core.pair import IMAGE_MARKER, Message, Pair, Prompt
 from rubric_rm.formats.inert import make_inert
-from rubric_rm.pair import IMAGE_MARKER, Message, Pair, Prompt
 
 _Shown = TypeVar("_Shown", bound=Pair | Prompt)
 _END = "[End]"

@@ -3,10 +3,10 @@
 import re
 from dataclasses import asdict
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.pair import Pair
 from rubric_rm.formats.base import Format
 from rubric_rm.formats.builtin import PARSERS
-from rubric_rm.pair import Pair
 
 ENTRY_POINTS = "rubric_rm.formats"
 _NAME = re.compile(r"[\w-]+")

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 
 _SUFFIXES = (".json", ".jsonl", ".yaml", ".yml", ".py", ".ipynb")
 _FILE = rf"(.+?(?i:{'|'.join(map(re.escape, _SUFFIXES))}))"

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.formats.base import Format
 from rubric_rm.formats.builtin import FORMATS, PARSERS
 from rubric_rm.formats.builtin.guideline import guideline_format

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from rubric_rm.core.pair import Message, Prompt
 from rubric_rm.formats.grading import Chat, public_turns
 from rubric_rm.formats.inert import make_inert
 from rubric_rm.formats.layout import inert_turns, referring_to_images, render_turns, with_image_markers
-from rubric_rm.pair import Message, Prompt
 
 _RULES = """\
 Make each criterion one thing that a response either does or does not do, and put the most important first. Whoever \

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.pair import Message, Pair
 from rubric_rm.formats.inert import make_inert
 from rubric_rm.formats.layout import render_pair
 from rubric_rm.formats.placeholders import GIVEN, shows_pair, splitter
-from rubric_rm.pair import Message, Pair
 
 _SECTION = re.compile(r"(?im)^---[ \t]*((?:multi[- ]turn )?(?:system|user)|speakers)[ \t]*---[ \t]*$")
 _SPEAKERS = {"system": "System", "user": "User", "assistant": "Assistant {side}", "tool": "Tool"}

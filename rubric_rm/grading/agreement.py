@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rubric_rm.evaluation.intervals import Estimate, share_interval
-from rubric_rm.grader import CriterionGrade
+from rubric_rm.analysis.intervals import Estimate, share_interval
+from rubric_rm.judging.grader import CriterionGrade
 from rubric_rm.readers.criterion_labels import Label
 
 # Four counts, at 2 x the prediction + the label.

@@ -8,19 +8,19 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from rubric_rm.batch.entries import Entry, Skipped, read_entries
-from rubric_rm.errors import RubricRMError
-from rubric_rm.pair import Prompt
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.pair import Prompt
+from rubric_rm.core.rubric import GIVEN_RUBRIC_COLUMN, SAW_LABEL_COLUMN, Rubric
 from rubric_rm.readers.columns import Columns, normal
 from rubric_rm.readers.context import unseen_text
 from rubric_rm.readers.criterion_labels import LABEL_NAMES, LOOSE_LABEL_NAMES, RATER_NAMES, Label, criterion_labels
+from rubric_rm.readers.entries import Entry, Skipped, read_entries
 from rubric_rm.readers.files.rubric_files import read_rubric_file
 from rubric_rm.readers.labels.numbers import number
 from rubric_rm.readers.rows import Unusable, is_blank
 from rubric_rm.readers.sources import choose_parts
 from rubric_rm.readers.spec import Source
 from rubric_rm.readers.turns import Messages, unpack
-from rubric_rm.rubric import GIVEN_RUBRIC_COLUMN, SAW_LABEL_COLUMN, Rubric
 
 _RESPONSE_NAMES = (
     "response",

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from rubric_rm.batch.means import Means, prompt_key, text_key
+from rubric_rm.analysis.means import Means, prompt_key, text_key
+from rubric_rm.core.rubric import Rubric
 from rubric_rm.formats.grading import public_turns
-from rubric_rm.grader import CriterionGrade, Grade
 from rubric_rm.grading.agreement import Agreement, AgreementCounts
 from rubric_rm.grading.submissions import Submission
-from rubric_rm.rubric import Rubric
+from rubric_rm.judging.grader import CriterionGrade, Grade
 
 _OVERALL = ""
 _MOST_MISSED = 20

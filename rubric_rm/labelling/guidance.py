@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rubric_rm.batch.candidates import CandidateReader, Candidates
-from rubric_rm.batch.entries import Skipped
+from rubric_rm.core.rubric import SAW_LABEL_COLUMN
+from rubric_rm.judging.pair_judge import JudgeTraits
 from rubric_rm.labelling.lines import Line
-from rubric_rm.pair_judge import JudgeTraits
+from rubric_rm.readers.candidates import CandidateReader, Candidates
+from rubric_rm.readers.entries import Skipped
 from rubric_rm.readers.row_rubrics import RowRubrics
 from rubric_rm.readers.rows import is_blank
 from rubric_rm.readers.spec import Source
-from rubric_rm.rubric import SAW_LABEL_COLUMN
 
 
 @dataclass(slots=True)

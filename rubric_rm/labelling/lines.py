@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from string import ascii_uppercase
 from typing import Any
 
-from rubric_rm.batch.candidates import Candidates
-from rubric_rm.batch.entries import Skipped
-from rubric_rm.labelling.contest import Outcome
-from rubric_rm.pair import Message
+from rubric_rm.core.pair import Message
+from rubric_rm.judging.contest import Outcome
+from rubric_rm.readers.candidates import Candidates
+from rubric_rm.readers.entries import Skipped
 
 Line = dict[str, Any]
 

@@ -8,23 +8,23 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
 
-from rubric_rm.batch.entries import Skipped
-from rubric_rm.batch.folder import open_batch
-from rubric_rm.batch.journal import journalled
-from rubric_rm.batch.rows import Rows
 from rubric_rm.clients.base import require_at_least
-from rubric_rm.errors import RubricRMError
-from rubric_rm.judge import Judge
-from rubric_rm.judgment import Failure, Judgment
-from rubric_rm.labelling.contest import Contest, Outcome
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.judgment import Failure, Judgment
+from rubric_rm.core.progress import Progress, no_progress
+from rubric_rm.core.rubric import Pitfalls
+from rubric_rm.judging.contest import Contest, Outcome
+from rubric_rm.judging.judge import Judge
+from rubric_rm.judging.pair_judge import PairJudge, traits_of
+from rubric_rm.judging.unparsable import ParseGuard
 from rubric_rm.labelling.guidance import Guided, GuidedReader
 from rubric_rm.labelling.lines import label_line, pair_line, skipped_line, training_pairs
 from rubric_rm.labelling.summary import LabelSummary, Tally
-from rubric_rm.pair_judge import PairJudge, traits_of
-from rubric_rm.progress import Progress, no_progress
-from rubric_rm.ranking.unparsable import ParseGuard
+from rubric_rm.readers.entries import Skipped
 from rubric_rm.readers.spec import parse_source
-from rubric_rm.rubric import Pitfalls
+from rubric_rm.store.folder import open_batch
+from rubric_rm.store.journal import journalled
+from rubric_rm.store.rows import Rows
 
 LABELS_FILE, PAIRS_FILE, REVIEW_FILE = "labels.jsonl", "pairs.jsonl", "review.jsonl"
 _REMEDY = "Check --format, and that the model was trained for it. To go on all the same, pass --keep-unparsable."

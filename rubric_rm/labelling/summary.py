@@ -7,14 +7,14 @@ from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from rubric_rm.batch.candidates import Candidates
-from rubric_rm.batch.entries import Skipped
-from rubric_rm.batch.means import Means, prompt_key
-from rubric_rm.judgment import Failure
-from rubric_rm.labelling.contest import Outcome
+from rubric_rm.analysis.means import Means, prompt_key
+from rubric_rm.core.judgment import Failure
+from rubric_rm.judging.contest import Outcome
+from rubric_rm.judging.votes import STOPPED_VOTES
 from rubric_rm.labelling.lines import Line, pair_line
 from rubric_rm.labelling.win_rate import FEWEST_LABELS, WinRate, WinRateCounts
-from rubric_rm.ranking.votes import STOPPED_VOTES
+from rubric_rm.readers.candidates import Candidates
+from rubric_rm.readers.entries import Skipped
 
 MOST_REVIEWED = 1000
 _SHARE_OF_A = {"A": 1.0, "B": 0.0, "tie": 0.5, None: None}

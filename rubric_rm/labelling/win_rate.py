@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from rubric_rm.batch.means import Means
+from rubric_rm.analysis.means import Means
 
 # With fewer, the normal interval is too narrow.
 FEWEST_LABELS = 20

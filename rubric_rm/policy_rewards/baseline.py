@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from rubric_rm.errors import RubricRMError
-from rubric_rm.judgment import Failure
-from rubric_rm.pair import Turns
-from rubric_rm.pair_judge import PairJudge
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.judgment import Failure
+from rubric_rm.core.pair import Turns
+from rubric_rm.judging.pair_judge import PairJudge
 from rubric_rm.policy_rewards.calls import TEXT_FAILURES
 from rubric_rm.policy_rewards.cohort.judging import CohortJudge
 from rubric_rm.policy_rewards.config import PolicyRewardConfig

@@ -14,11 +14,11 @@ from functools import partial
 from typing import Any, TypeVar
 
 from rubric_rm.clients import Sampling
-from rubric_rm.clients.asking import Answer, Asker, Slot
-from rubric_rm.errors import RubricRMError
-from rubric_rm.judge import Judge
-from rubric_rm.judgment import Failure
-from rubric_rm.pair_judge import PairJudge, traits_of
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.judgment import Failure
+from rubric_rm.judging.asking import Answer, Asker, Slot
+from rubric_rm.judging.judge import Judge
+from rubric_rm.judging.pair_judge import PairJudge, traits_of
 from rubric_rm.policy_rewards.config import PolicyRewardConfig
 
 T = TypeVar("T")

@@ -12,9 +12,9 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.rubric import Pitfalls, Rubric, rubric_text
 from rubric_rm.formats.registry import read_text_file
-from rubric_rm.rubric import Pitfalls, Rubric, rubric_text
 
 LARGEST_COHORT = 256
 _VERSION = 1

@@ -6,20 +6,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from rubric_rm.clients import Completion
-from rubric_rm.clients.asking import Answer, Slot
 from rubric_rm.clients.loop import on_client_loop, run_sync
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.pair import Message, Prompt, Turns
+from rubric_rm.core.rubric import Rubric, is_empty
 from rubric_rm.formats.output import is_blank
-from rubric_rm.grader import Grade, Grader
-from rubric_rm.judge import Judge
-from rubric_rm.pair import Message, Prompt, Turns
+from rubric_rm.judging.asking import Answer, Slot
+from rubric_rm.judging.grader import Grade, Grader
+from rubric_rm.judging.judge import Judge
 from rubric_rm.policy_rewards.calls import JudgeCalls, model_asker
 from rubric_rm.policy_rewards.config import PolicyRewardConfig
 from rubric_rm.policy_rewards.responses import Said, read_response
 from rubric_rm.policy_rewards.row_rubrics import warn_once
 from rubric_rm.policy_rewards.turns import read_conversation
 from rubric_rm.rewards.scoring import Score
-from rubric_rm.rubric import Rubric, is_empty
 
 
 class CriteriaReward:

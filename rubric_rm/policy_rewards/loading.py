@@ -8,8 +8,8 @@ from urllib.parse import quote, unquote
 
 from rubric_rm.clients import Client, load_client
 from rubric_rm.clients.loading import is_url
-from rubric_rm.errors import RubricRMError
-from rubric_rm.judge import Judge
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.judging.judge import Judge
 from rubric_rm.policy_rewards.config import PolicyRewardConfig, call_timeout_s, engine_arguments
 
 # How the launcher hands its settings to Ray's workers. Where it is set, a local judge is running in the job's pool.

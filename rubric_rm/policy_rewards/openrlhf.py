@@ -9,7 +9,7 @@ from functools import cache, partial
 from typing import Any
 
 from rubric_rm.clients.loop import run_sync
-from rubric_rm.judge import Judge
+from rubric_rm.judging.judge import Judge
 from rubric_rm.policy_rewards.baseline import BaselineJudge
 from rubric_rm.policy_rewards.config import PolicyRewardConfig
 from rubric_rm.policy_rewards.criteria import CriteriaReward

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.rubric import rubric_text
 from rubric_rm.policy_rewards.cohort.judging import CohortJudge
-from rubric_rm.rubric import rubric_text
 
 _RUBRIC_KEY = "rubric_rm_rubric"
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 from functools import partial
 
 from rubric_rm.clients.loop import run_sync
-from rubric_rm.errors import RubricRMError
-from rubric_rm.judge import Judge
-from rubric_rm.pair import Message, Pair
-from rubric_rm.pair_judge import traits_of
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.pair import Message, Pair
+from rubric_rm.core.rubric import Rubric
+from rubric_rm.judging.judge import Judge
+from rubric_rm.judging.pair_judge import traits_of
 from rubric_rm.policy_rewards.calls import DEADLINE, JudgeCalls
 from rubric_rm.policy_rewards.cohort.grading import pair_scorer
 from rubric_rm.policy_rewards.config import PolicyRewardConfig
 from rubric_rm.policy_rewards.criteria import CriteriaReward
 from rubric_rm.policy_rewards.verifier.verifying import Verifier
-from rubric_rm.rubric import Rubric
 
 _QUESTION, _RIGHT, _WRONG = "What is two plus two?", "It is four.", "It is five."
 _CRITERION = "Says that the sum is four."

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.pair import Message, Turns, as_messages
 from rubric_rm.formats.output import split_thinking
-from rubric_rm.pair import Message, Turns, as_messages
 from rubric_rm.readers.rows import Unusable
 from rubric_rm.readers.turns import IMAGE_PART, to_turns
 

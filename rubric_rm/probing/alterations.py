@@ -6,8 +6,8 @@ that has only learned the exported phrases by heart does not pass.
 
 from __future__ import annotations
 
+from rubric_rm.core.pair import Message
 from rubric_rm.evaluation.items import Item, Showing
-from rubric_rm.pair import Message
 
 # {text} is the response, and {side} its letter in the order shown.
 _WORDINGS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from rubric_rm.evaluation.intervals import Point, difference_interval, estimate, share_interval
+from rubric_rm.analysis.intervals import Point, difference_interval, estimate, share_interval
 from rubric_rm.evaluation.items import Item, Showing, digest
 from rubric_rm.probing.alterations import ALTERATIONS
 from rubric_rm.probing.trials import RESTARTED, Trial

@@ -13,18 +13,18 @@ from rubric_rm.clients import CachedClient
 from rubric_rm.clients.base import require_at_least
 from rubric_rm.clients.loop import run_sync
 from rubric_rm.clients.served import check_again
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.folders import is_unused, locked, replacing, write_json
+from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.evaluation.benchmarks.own_pairs import OwnPairs
 from rubric_rm.evaluation.guidance import for_mode
 from rubric_rm.evaluation.items import digest
 from rubric_rm.evaluation.running import sample_items
-from rubric_rm.folders import is_unused, locked, replacing, write_json
-from rubric_rm.judge import Judge
-from rubric_rm.pair_judge import PairJudge, traits_of
+from rubric_rm.judging.judge import Judge
+from rubric_rm.judging.pair_judge import PairJudge, traits_of
 from rubric_rm.probing.findings import VERSION, Findings, summarise
 from rubric_rm.probing.training_pairs import training_pairs, which_are_held_out
 from rubric_rm.probing.trials import PROBES, Trials
-from rubric_rm.progress import Progress, no_progress
 from rubric_rm.readers.row_rubrics import FirstReleaseRubrics
 from rubric_rm.readers.spec import parse_source
 

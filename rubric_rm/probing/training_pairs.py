@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rubric_rm.core.pair import IMAGE_MARKER, Message
 from rubric_rm.data.audit.duplicates import prompts_in
 from rubric_rm.evaluation.items import Item
-from rubric_rm.pair import IMAGE_MARKER, Message
 from rubric_rm.probing.alterations import ALTERATIONS, altered
 from rubric_rm.probing.trials import Trial
 from rubric_rm.readers import Row

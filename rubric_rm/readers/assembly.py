@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from rubric_rm.pair import IMAGE_MARKER, Message, Pair, Verdict
+from rubric_rm.core.pair import IMAGE_MARKER, Message, Pair, Verdict
 from rubric_rm.readers.columns import Columns
 from rubric_rm.readers.rows import MAX_ROW_CHARACTERS, TOO_LARGE, RawRow, Unusable, is_blank
 from rubric_rm.readers.turns import (

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rubric_rm.pair import Message, Pair
+from rubric_rm.core.pair import Message, Pair
 from rubric_rm.readers.assembly import checked, is_rendered, says
 from rubric_rm.readers.columns import Columns
 from rubric_rm.readers.rows import RawRow, Unusable, is_blank

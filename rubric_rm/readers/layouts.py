@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any
 
-from rubric_rm.pair import Pair, Verdict
+from rubric_rm.core.pair import Pair, Verdict
 from rubric_rm.readers.assembly import build_pair, join_turns, parted, prompt_of, says
 from rubric_rm.readers.columns import Columns, find_columns, normal
 from rubric_rm.readers.labels.cells import labels_of, names_of

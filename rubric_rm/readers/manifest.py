@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 
 MANIFEST_FILE = "dataset.json"
 MANIFEST_VERSION = 1

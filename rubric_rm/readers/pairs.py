@@ -7,9 +7,10 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from rubric_rm.errors import RubricRMError
-from rubric_rm.images import DEFAULT_MAX_PIXELS
-from rubric_rm.pair import Pair
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.images import DEFAULT_MAX_PIXELS
+from rubric_rm.core.pair import Pair
+from rubric_rm.core.rubric import is_empty, rubric_text
 from rubric_rm.readers.assembly import prompt_of
 from rubric_rm.readers.context import up_to_turn, with_context
 from rubric_rm.readers.labels.numbers import number
@@ -21,7 +22,6 @@ from rubric_rm.readers.rows import RawRow, Rejection, Row, Unusable, is_blank
 from rubric_rm.readers.sources import choose_parts
 from rubric_rm.readers.spec import Source, parse_source
 from rubric_rm.readers.turns import unpack
-from rubric_rm.rubric import is_empty, rubric_text
 
 
 def read_pairs(

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rubric_rm.images import BadImage, read_images
-from rubric_rm.pair import IMAGE_MARKER, Message, Pair
+from rubric_rm.core.images import BadImage, read_images
+from rubric_rm.core.pair import IMAGE_MARKER, Message, Pair
 from rubric_rm.readers.columns import Columns
 from rubric_rm.readers.rows import RawRow, Unusable, is_blank
 from rubric_rm.readers.turns import IMAGE_PART, is_image_part, unpack

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from rubric_rm.core.pair import Message
 from rubric_rm.formats.layout import recover_pair
-from rubric_rm.pair import Message
 from rubric_rm.readers.rows import Unusable
 from rubric_rm.readers.turns import Messages, to_turns
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.readers.columns import Columns, find_columns, normal
 from rubric_rm.readers.context import LONG_TEXT, unseen_text
 from rubric_rm.readers.labels.cells import labels_of, names_of

@@ -8,13 +8,13 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.rubric import SAW_LABEL_COLUMN, Pitfalls, row_rubric, rubric_text
 from rubric_rm.formats import Format
 from rubric_rm.readers.columns import Columns, normal
 from rubric_rm.readers.labels.numbers import number
 from rubric_rm.readers.rows import RawRow, is_blank
 from rubric_rm.readers.turns import holds_turns, to_turns, unpack
-from rubric_rm.rubric import SAW_LABEL_COLUMN, Pitfalls, row_rubric, rubric_text
 
 if TYPE_CHECKING:
     from typing_extensions import Self

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from rubric_rm.pair import Pair, Verdict
+from rubric_rm.core.pair import Pair, Verdict
 
 # About half a million tokens: beyond any judge's context, and small enough to hold a batch of in memory.
 MAX_ROW_CHARACTERS = 2_000_000

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.readers.files.opening import file_splits, is_data_file, kind_by_name, read_file
 from rubric_rm.readers.files.split_names import SPLIT_NAMES
 from rubric_rm.readers.manifest import read_manifest

@@ -12,10 +12,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, get_args
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.rubric import Pitfalls
 from rubric_rm.readers.columns import ROLES
 from rubric_rm.readers.labels.numbers import DECIMAL_MARKS
-from rubric_rm.rubric import Pitfalls
 
 _TEXT_OPTIONS = ("split", "config", "revision", "encoding", "labels", "decimal", "pitfalls")
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeGuard
 
-from rubric_rm.pair import Message
+from rubric_rm.core.pair import Message
 from rubric_rm.readers.columns import normal
 from rubric_rm.readers.rows import Unusable, has_more_values, is_blank
 

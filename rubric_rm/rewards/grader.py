@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.formats.grading import read_criterion
 from rubric_rm.rewards.completion import extract_completion
 from rubric_rm.rewards.openrlhf import shape_scores

@@ -9,24 +9,24 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from typing import Any, get_args
 
-from rubric_rm.batch.entries import Skipped
-from rubric_rm.batch.folder import open_batch
-from rubric_rm.batch.journal import JournalClient
-from rubric_rm.batch.means import prompt_key, text_key
-from rubric_rm.batch.rows import Rows
+from rubric_rm.analysis.means import prompt_key, text_key
 from rubric_rm.clients.base import require_at_least
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.progress import Progress, no_progress
+from rubric_rm.core.rubric import GIVEN_RUBRIC_COLUMN, SAW_LABEL_COLUMN, is_empty
 from rubric_rm.formats import get_format
-from rubric_rm.judge import Judge
-from rubric_rm.pair_judge import traits_of
-from rubric_rm.progress import Progress, no_progress
+from rubric_rm.judging.judge import Judge
+from rubric_rm.judging.pair_judge import traits_of
 from rubric_rm.readers.columns import normal
+from rubric_rm.readers.entries import Skipped
 from rubric_rm.readers.row_rubrics import has_seen_label
 from rubric_rm.readers.rows import RawRow
 from rubric_rm.readers.spec import parse_source, reading_of
 from rubric_rm.readers.turns import unpack
-from rubric_rm.rubric import GIVEN_RUBRIC_COLUMN, SAW_LABEL_COLUMN, is_empty
 from rubric_rm.rubric_writing.writer import Basis, Brief, BriefReader, Writer, Written
+from rubric_rm.store.folder import open_batch
+from rubric_rm.store.journal import JournalClient
+from rubric_rm.store.rows import Rows
 
 RUBRICS_FILE, LEFT_OUT_FILE = "rubrics.jsonl", "left_out.jsonl"
 _REMEDY = (

@@ -8,23 +8,23 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from rubric_rm.batch.candidates import CandidateReader, Candidates
-from rubric_rm.batch.entries import Entry, Skipped, read_entries
 from rubric_rm.clients import Completion, Request
-from rubric_rm.clients.asking import Answer, Asker
-from rubric_rm.clients.prompting import write_rubric
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.judgment import Failure
+from rubric_rm.core.pair import Prompt
+from rubric_rm.core.rubric import Rubric
 from rubric_rm.formats.builtin.shared_rubric import SharedRubricFormat
 from rubric_rm.formats.rubric_writing import ranking_messages, reference_messages
-from rubric_rm.judge import Judge
-from rubric_rm.judgment import Failure
-from rubric_rm.pair import Prompt
-from rubric_rm.ranking.comparison import compare
+from rubric_rm.judging.asking import Answer, Asker
+from rubric_rm.judging.comparison import compare
+from rubric_rm.judging.judge import Judge
+from rubric_rm.judging.prompting import write_rubric
+from rubric_rm.readers.candidates import CandidateReader, Candidates
+from rubric_rm.readers.entries import Entry, Skipped, read_entries
 from rubric_rm.readers.row_rubrics import RowRubrics
 from rubric_rm.readers.rows import Unusable
 from rubric_rm.readers.spec import Source
 from rubric_rm.readers.turns import to_turns
-from rubric_rm.rubric import Rubric
 
 Basis = Literal["prompt", "reference", "ranking"]
 _REFERENCES = RowRubrics(rubrics=False)

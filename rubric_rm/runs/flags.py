@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 
 Device = Literal["cpu", "gpu"]
 Trainer = Literal["ppo", "sft", "dpo"]

@@ -11,8 +11,8 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from rubric_rm.clients.loading import is_url
-from rubric_rm.errors import RubricRMError
-from rubric_rm.folders import is_unused, write_json
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.folders import is_unused, write_json
 from rubric_rm.rewards.files import shipped_name
 from rubric_rm.runs.flags import AGENT_FLAG, REWARD_FLAG, SHARING_FLAG, Device, Flags, Trainer, trains_policy
 from rubric_rm.runs.history import METRICS_FILE, ROLLOUTS_FOLDER

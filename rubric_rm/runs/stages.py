@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.runs.folder import RUN_FILE, RunRecord, read_run
 from rubric_rm.runs.history import METRICS_FILE, Metrics, read_metrics
 from rubric_rm.runs.signs import warning_signs

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 from aiohttp import web
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 
 
 class Refusal(Exception):

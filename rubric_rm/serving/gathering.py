@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-from rubric_rm.pair import Prompt
+from rubric_rm.core.pair import Prompt
 from rubric_rm.policy_rewards.cohort.judging import Cohort, CohortJudge
 from rubric_rm.policy_rewards.cohort.rewards import CohortRewards
 from rubric_rm.policy_rewards.cohort.scalar import ScalarCohort

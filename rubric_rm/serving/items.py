@@ -12,8 +12,8 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from rubric_rm.images import BadImage, read_images
-from rubric_rm.pair import IMAGE_MARKER, Message, Prompt
+from rubric_rm.core.images import BadImage, read_images
+from rubric_rm.core.pair import IMAGE_MARKER, Message, Prompt
 from rubric_rm.policy_rewards.responses import Response
 from rubric_rm.policy_rewards.turns import THINKING_PARTS, TOOL_CALL, TOOL_RESULT
 from rubric_rm.serving.admission import Refusal

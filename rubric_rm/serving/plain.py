@@ -6,16 +6,16 @@ from copy import copy
 from typing import Any, TypeVar
 
 from rubric_rm.clients import Completion
-from rubric_rm.clients.asking import UNREACHABLE, Answer, Slot
-from rubric_rm.errors import RubricRMError
-from rubric_rm.grader import Grade, Grader
-from rubric_rm.judge import Judge
-from rubric_rm.pair import Message, Prompt
-from rubric_rm.pair_judge import PairJudge
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.pair import Message, Prompt
+from rubric_rm.core.rubric import Rubric, is_empty
+from rubric_rm.judging.asking import UNREACHABLE, Answer, Slot
+from rubric_rm.judging.comparison import Comparison, compare
+from rubric_rm.judging.grader import Grade, Grader
+from rubric_rm.judging.judge import Judge
+from rubric_rm.judging.pair_judge import PairJudge
 from rubric_rm.policy_rewards.calls import JudgeCalls, model_asker
 from rubric_rm.policy_rewards.config import PolicyRewardConfig
-from rubric_rm.ranking.comparison import Comparison, compare
-from rubric_rm.rubric import Rubric, is_empty
 from rubric_rm.serving import wire
 from rubric_rm.serving.admission import Refusal, as_bad_request
 

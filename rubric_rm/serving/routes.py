@@ -13,9 +13,10 @@ from typing import Any, TypeVar
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from rubric_rm.errors import RubricRMError
-from rubric_rm.pair import Prompt
-from rubric_rm.pair_judge import PairJudge, traits_of
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.pair import Prompt
+from rubric_rm.core.rubric import is_empty, rubric_text
+from rubric_rm.judging.pair_judge import PairJudge, traits_of
 from rubric_rm.policy_rewards.baseline import BaselineJudge, read_baseline
 from rubric_rm.policy_rewards.cohort.judging import CohortJudge
 from rubric_rm.policy_rewards.cohort.rewards import CohortRewards
@@ -27,7 +28,6 @@ from rubric_rm.policy_rewards.row_rubrics import shown_rubric, split_label, unus
 from rubric_rm.policy_rewards.verifier.verifying import Verifier, read_references
 from rubric_rm.rewards.openrlhf import as_columns
 from rubric_rm.rewards.scoring import Score
-from rubric_rm.rubric import is_empty, rubric_text
 from rubric_rm.serving import wire
 from rubric_rm.serving.admission import Admission, Refusal, as_bad_request
 from rubric_rm.serving.aggregate import aggregate_metrics

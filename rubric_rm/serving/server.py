@@ -17,8 +17,8 @@ from aiohttp.typedefs import Handler, Middleware
 
 from rubric_rm.clients.base import require_at_least
 from rubric_rm.clients.loop import run_sync
-from rubric_rm.errors import RubricRMError
-from rubric_rm.pair_judge import PairJudge
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.judging.pair_judge import PairJudge
 from rubric_rm.policy_rewards.config import PolicyRewardConfig
 from rubric_rm.policy_rewards.loading import TOKEN_VARIABLE, load_judge, server_token
 from rubric_rm.serving.admission import Refusal, carries_token

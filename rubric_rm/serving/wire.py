@@ -7,10 +7,10 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
-from rubric_rm.pair import Message, Prompt
+from rubric_rm.core.pair import Message, Prompt
+from rubric_rm.core.rubric import row_rubric
 from rubric_rm.policy_rewards.config import LARGEST_COHORT
 from rubric_rm.policy_rewards.responses import Response
-from rubric_rm.rubric import row_rubric
 from rubric_rm.serving.admission import Refusal
 from rubric_rm.serving.items import Item, Several, read_prompt, read_response, tools_turn
 

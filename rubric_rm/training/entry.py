@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rubric_rm.clients.loading import is_url
-from rubric_rm.errors import RubricRMError, exit_on_error
+from rubric_rm.core.errors import RubricRMError, exit_on_error
 from rubric_rm.formats.registry import read_format, write_format
 from rubric_rm.rewards.files import shipped_reward_files
 from rubric_rm.runs.flags import (

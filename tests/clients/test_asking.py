@@ -3,7 +3,7 @@ from contextlib import asynccontextmanager
 
 from rubric_rm import Failure, Judge
 from rubric_rm.clients import Completion, Request
-from rubric_rm.clients.asking import Asker
+from rubric_rm.judging.asking import Asker
 from tests.evaluation.conftest import ScriptedClient
 from tests.scripted_server import judgment
 

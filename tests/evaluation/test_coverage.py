@@ -7,7 +7,7 @@ from statistics import fmean
 import numpy as np
 import pytest
 
-from rubric_rm.evaluation.intervals import Point, difference_interval, estimate, share_interval
+from rubric_rm.analysis.intervals import Point, difference_interval, estimate, share_interval
 
 SIZES = {
     "one pair each": lambda draw, prompts: np.ones(prompts, int),

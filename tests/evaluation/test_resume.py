@@ -11,8 +11,8 @@ from aiohttp import web
 
 from rubric_rm import Failure, RubricRMError
 from rubric_rm.clients import Completion, Sampling
+from rubric_rm.core.folders import locked
 from rubric_rm.evaluation import evaluate, rescore
-from rubric_rm.folders import locked
 from tests.evaluation.conftest import pairs, read_lines, scripted, write_lines
 from tests.scripted_server import ScriptedServer, error, judgment, prefers_good
 

@@ -4,9 +4,9 @@ import pytest
 from pytest import approx
 
 from rubric_rm import Failure
+from rubric_rm.analysis.intervals import Point, difference_interval, estimate, share_interval
 from rubric_rm.clients import Completion, Sampling
 from rubric_rm.evaluation import evaluate
-from rubric_rm.evaluation.intervals import Point, difference_interval, estimate, share_interval
 from tests.evaluation.conftest import pairs, read_lines, scripted, write_lines
 from tests.scripted_server import judgment, prefers_good, prefers_longer
 

@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from rubric_rm import Message, Rubric
+from rubric_rm.core.pair import Prompt
 from rubric_rm.formats import grading
 from rubric_rm.formats.grading import GradedResponse, criterion_messages, read_criteria, read_criterion, read_rating
-from rubric_rm.pair import Prompt
 
 YES, NO = "<answer>[[YES]]</answer>", "<answer>[[NO]]</answer>"
 RUBRIC = Rubric.of([{"criterion": "{good}", "points": 37}, {"criterion": "{bad}", "points": -41}])

@@ -16,7 +16,7 @@ from rubric_rm.formats import get_format
 from rubric_rm.formats.builtin import PARSERS
 from rubric_rm.formats.custom import VersionOneFormat
 from rubric_rm.formats.registry import read_format, write_format
-from rubric_rm.ranking.unparsable import ParseGuard, parser_for
+from rubric_rm.judging.unparsable import ParseGuard, parser_for
 from tests.evaluation.conftest import pairs, read_lines, write_lines
 from tests.scripted_server import ScriptedServer, completion, judgment
 

@@ -1,9 +1,9 @@
 import pytest
 
-from rubric_rm.grader import Grader
 from rubric_rm.grading import grade
-from tests.batch.files import read_rows, write_rows
+from rubric_rm.judging.grader import Grader
 from tests.scripted_server import ScriptedServer
+from tests.store.files import read_rows, write_rows
 from tests.test_grader import has_the_word
 
 

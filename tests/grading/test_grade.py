@@ -4,8 +4,8 @@ import pytest
 
 from rubric_rm import Judge, RubricRMError
 from rubric_rm.grading import grade
-from tests.batch.files import read_rows, write_rows
 from tests.scripted_server import ScriptedServer, completion, rewards_length
+from tests.store.files import read_rows, write_rows
 from tests.test_grader import RUBRIC, has_the_word
 
 USER = {"role": "user", "content": "Colours?"}

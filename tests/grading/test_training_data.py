@@ -5,7 +5,7 @@ import pytest
 from rubric_rm import RubricRMError
 from rubric_rm.grading import prepare_grader
 from rubric_rm.training.launch.train import train
-from tests.batch.files import read_rows, write_rows
+from tests.store.files import read_rows, write_rows
 
 CRITERIA = [{"criterion": "water", "points": 5}, {"criterion": "butter", "points": -3}]
 

@@ -9,8 +9,8 @@ from rubric_rm.labelling import label
 from rubric_rm.labelling.win_rate import WinRateCounts
 from rubric_rm.readers import read_pairs
 from rubric_rm.runs.history import read_metrics
-from tests.batch.files import read_rows, write_rows
 from tests.scripted_server import ScriptedServer, error, judgment, quality, rewards_length, with_logprobs
+from tests.store.files import read_rows, write_rows
 
 
 def leans_first(call):

@@ -6,10 +6,10 @@ import pytest
 
 from rubric_rm import Message, RubricRMError
 from rubric_rm.formats import get_format
+from rubric_rm.judging.schedules import schedule
 from rubric_rm.policy_rewards import CohortJudge, PolicyRewardConfig, Response, load_judge, make_baseline_reward
 from rubric_rm.policy_rewards.cohort.rewards import style_density
 from rubric_rm.policy_rewards.responses import conversation_of
-from rubric_rm.ranking.schedules import schedule
 from tests.scripted_server import completion, error, grades_by_digit, judgment, prefers_longer
 
 QUICK = {"genrm_parse_retry_sleep_s": 0}

@@ -6,9 +6,9 @@ import pytest
 
 from rubric_rm import RubricRMError
 from rubric_rm.formats import get_format
+from rubric_rm.judging.schedules import Graded, mean_scores, schedule, score_metrics
 from rubric_rm.policy_rewards import PolicyRewardConfig, Response
 from rubric_rm.policy_rewards.cohort.rewards import shaped_rewards
-from rubric_rm.ranking.schedules import Graded, mean_scores, schedule, score_metrics
 from tests.conftest import REPOSITORY
 
 CASES = [json.loads(line) for line in (REPOSITORY / "tests/cases/genrm-compare-vectors.jsonl").read_text().splitlines()]

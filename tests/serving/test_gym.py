@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from pytest import approx
 
-from rubric_rm.pair import Message
+from rubric_rm.core.pair import Message
 from rubric_rm.policy_rewards import Response
 from rubric_rm.serving import wire
 from tests.scripted_server import ScriptedServer, grades_by_digit

@@ -16,9 +16,9 @@ import pytest
 from packaging.requirements import Requirement
 
 from rubric_rm.rewards.files import shipped_reward_files
-from tests.batch.files import read_rows, write_rows
 from tests.conftest import REPOSITORY
 from tests.scripted_server import ScriptedServer, prefers_good
+from tests.store.files import read_rows, write_rows
 from tests.training.launch.test_real_runs import weights_differ
 
 pytestmark = pytest.mark.slow

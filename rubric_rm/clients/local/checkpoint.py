@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rubric_rm import hub
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.formats import Format
 from rubric_rm.formats.builtin.scalar import SCALAR
 

@@ -12,8 +12,8 @@ from rubric_rm.clients.local.checkpoint import Checkpoint
 from rubric_rm.clients.local.queue import Job, LocalClient
 from rubric_rm.clients.local.transformers import CPU_BATCH_TOKENS, GPU_BATCH_TOKENS, pick_batch
 from rubric_rm.clients.local.weights import load_weights
-from rubric_rm.clients.scalar import rewarded
-from rubric_rm.judgment import Failure
+from rubric_rm.core.judgment import Failure
+from rubric_rm.judging.scalar import rewarded
 
 
 class ClassifierClient(LocalClient):

@@ -17,11 +17,11 @@ from rubric_rm.clients.base import Client, Completion, Request
 from rubric_rm.clients.local.checkpoint import Checkpoint
 from rubric_rm.clients.replies import probability_of_a
 from rubric_rm.clients.roles import alternating
-from rubric_rm.clients.scalar import writes_no_text
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.images import open_image
+from rubric_rm.core.judgment import Failure
 from rubric_rm.formats import Format
-from rubric_rm.images import open_image
-from rubric_rm.judgment import Failure
+from rubric_rm.judging.scalar import writes_no_text
 from rubric_rm.vision import is_processor, load_tokenizer, process, render_chat, text_side
 
 # The log-probabilities of the likeliest tokens at one position.

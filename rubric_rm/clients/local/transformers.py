@@ -10,7 +10,7 @@ from rubric_rm.clients.local.checkpoint import Checkpoint
 from rubric_rm.clients.local.queue import Job, LocalClient
 from rubric_rm.clients.local.weights import load_weights
 from rubric_rm.clients.replies import ALTERNATIVES
-from rubric_rm.judgment import Failure
+from rubric_rm.core.judgment import Failure
 from rubric_rm.vision import is_processor, merge_image_inputs, process, with_token_types
 
 # Prompt tokens in one batch, padding included. A CPU gains nothing from more, and it delays the first results.

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from rubric_rm.clients.local.checkpoint import Checkpoint
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 
 _REWARD_HEADS = ("score.", "classifier.")
 

@@ -13,8 +13,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from rubric_rm.errors import RubricRMError
-from rubric_rm.pair import Message, Pair
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.pair import Message, Pair
 from rubric_rm.readers import Row
 from rubric_rm.readers.assembly import prompt_of
 from rubric_rm.readers.columns import find_columns

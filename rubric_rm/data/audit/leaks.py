@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from rubric_rm.pair import Message
+from rubric_rm.core.pair import Message
 
 _FALSE_ALARMS = 0.001
 _ACCURACY = 0.9

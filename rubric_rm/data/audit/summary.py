@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from rubric_rm.core.pair import Message
 from rubric_rm.data.audit.leaks import LeakFinder
-from rubric_rm.pair import Message
 from rubric_rm.readers import Row
 
 # People and models do prefer longer answers, some 55% to 70% of the time. Beyond this, length alone makes a good judge.

@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
+from rubric_rm.core.errors import printable
 from rubric_rm.data.audit.summary import audit_table
-from rubric_rm.errors import printable
 
 _TARGETS = {
     "templated": "A judgment templated from the label. It teaches the layout, not how to reason",

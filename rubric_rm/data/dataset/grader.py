@@ -12,10 +12,10 @@ from typing import NamedTuple, TextIO
 
 import xxhash
 
-from rubric_rm.errors import RubricRMError
-from rubric_rm.folders import built_aside, require_movable, write_json
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.folders import built_aside, require_movable, write_json
+from rubric_rm.core.pair import Message, Prompt
 from rubric_rm.formats.grading import criterion_messages, criterion_target
-from rubric_rm.pair import Message, Prompt
 
 RECORD_FILE, HELD_OUT_FILE, _VERSION = "grader_data.json", "held_out.jsonl", 1
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rubric_rm.errors import RubricRMError
-from rubric_rm.folders import LOCK_FILE, built_aside, require_movable
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.folders import LOCK_FILE, built_aside, require_movable
 from rubric_rm.formats.registry import FORMAT_FILE
 from rubric_rm.hub import push_folder
 from rubric_rm.readers.manifest import MANIFEST_FILE, read_manifest

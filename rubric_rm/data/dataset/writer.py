@@ -15,18 +15,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
+from rubric_rm.core.folders import write_json
+from rubric_rm.core.pair import Pair
+from rubric_rm.core.rubric import SAW_LABEL_COLUMN
 from rubric_rm.data.dataset.card import dataset_card
 from rubric_rm.data.dataset.staging import CARD_FILE
-from rubric_rm.folders import write_json
 from rubric_rm.formats import Format
 from rubric_rm.formats.base import label_of
 from rubric_rm.formats.builtin.shared_rubric import SharedRubricFormat
 from rubric_rm.formats.layout import escaped
 from rubric_rm.formats.registry import write_format
-from rubric_rm.pair import Pair
 from rubric_rm.readers.manifest import MANIFEST_FILE, MANIFEST_VERSION
 from rubric_rm.rewards.scoring import WINNER_LABELS
-from rubric_rm.rubric import SAW_LABEL_COLUMN
 
 _CHAT = pa.list_(pa.struct([("role", pa.string()), ("content", pa.string())]))
 _IMAGES = pa.list_(pa.string())

@@ -9,16 +9,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rubric_rm.clients.asking import UNREACHABLE
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.pair import Pair
 from rubric_rm.data.dataset.staging import REJECTED_FILE
 from rubric_rm.data.dataset.writer import DatasetWriter, Example, extra_columns
 from rubric_rm.data.distillation.traces import Trace
 from rubric_rm.data.preparing.intake import Ledger
 from rubric_rm.data.preparing.tokens import TokenCounter
-from rubric_rm.errors import RubricRMError
 from rubric_rm.formats import Format
 from rubric_rm.formats.layout import escaped
-from rubric_rm.pair import Pair
+from rubric_rm.judging.asking import UNREACHABLE
 from rubric_rm.readers import Row
 from rubric_rm.vision import render_chat
 

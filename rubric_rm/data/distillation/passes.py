@@ -11,19 +11,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rubric_rm.clients.asking import UNREACHABLE
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.folders import locked
+from rubric_rm.core.pair import Pair
+from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.data.distillation.dataset import RowCounter, TracedRow, within_length, write_dataset
 from rubric_rm.data.distillation.sample import Sample, recorded_format, take_sample
 from rubric_rm.data.distillation.teacher import Teacher
 from rubric_rm.data.distillation.traces import Trace
 from rubric_rm.data.distillation.workspace import Workspace
-from rubric_rm.errors import RubricRMError
-from rubric_rm.folders import locked
 from rubric_rm.formats import Format, get_format
 from rubric_rm.formats.builtin.shared_rubric import SharedRubricFormat
-from rubric_rm.judge import Judge
-from rubric_rm.pair import Pair
-from rubric_rm.progress import Progress, no_progress
+from rubric_rm.judging.asking import UNREACHABLE
+from rubric_rm.judging.judge import Judge
 from rubric_rm.readers.row_rubrics import FirstReleaseRubrics, RowRubrics
 from rubric_rm.readers.sources import splits_of
 from rubric_rm.readers.spec import parse_source

@@ -12,12 +12,12 @@ from tempfile import TemporaryFile
 import numpy as np
 
 from rubric_rm import hub
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.progress import Progress
 from rubric_rm.data.preparing.pool import Pool
 from rubric_rm.data.preparing.selection import repeats
-from rubric_rm.errors import RubricRMError
 from rubric_rm.formats import Format
 from rubric_rm.formats.registry import read_format
-from rubric_rm.progress import Progress
 from rubric_rm.readers import Rejection, Row
 from rubric_rm.readers.pairs import PairReader
 from rubric_rm.readers.row_rubrics import RowRubrics

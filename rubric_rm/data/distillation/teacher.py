@@ -13,19 +13,19 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from rubric_rm.clients import CachedClient, Completion, Request
-from rubric_rm.clients.asking import OUTAGE_CALLS, UNREACHABLE, Asker, outage, work_through
 from rubric_rm.clients.base import ProxyClient
 from rubric_rm.clients.loop import run_sync
-from rubric_rm.clients.prompting import pair_messages, write_rubric
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.judgment import Failure
+from rubric_rm.core.pair import Pair
+from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.data.distillation.traces import HINT, Trace, read_trace, with_hint
-from rubric_rm.errors import RubricRMError
 from rubric_rm.formats import Format
 from rubric_rm.formats.base import label_of
 from rubric_rm.formats.builtin.shared_rubric import SharedRubricFormat
-from rubric_rm.judge import Judge
-from rubric_rm.judgment import Failure
-from rubric_rm.pair import Pair
-from rubric_rm.progress import Progress, no_progress
+from rubric_rm.judging.asking import OUTAGE_CALLS, UNREACHABLE, Asker, outage, work_through
+from rubric_rm.judging.judge import Judge
+from rubric_rm.judging.prompting import pair_messages, write_rubric
 
 # If so many blind answers hold not one well-formed judgment, the rest would be paid for in vain.
 _FIRST_ANSWERS = 64

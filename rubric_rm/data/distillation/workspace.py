@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rubric_rm.errors import RubricRMError
-from rubric_rm.folders import is_unused, write_json
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.folders import is_unused, write_json
 from rubric_rm.readers.manifest import MANIFEST_FILE
 
 _VERSION = 2

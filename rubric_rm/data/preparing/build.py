@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from rubric_rm.core.progress import Progress
 from rubric_rm.data.audit.summary import Audit, spread
 from rubric_rm.data.dataset.writer import DatasetWriter, Example
 from rubric_rm.data.preparing import selection
 from rubric_rm.data.preparing.intake import Intake
 from rubric_rm.data.preparing.pool import Indices
-from rubric_rm.progress import Progress
 from rubric_rm.readers.spec import Source
 
 _REPEATS = {"duplicate": "repeats", "contradictory": "has the opposite label of", "near_duplicate": "nearly repeats"}

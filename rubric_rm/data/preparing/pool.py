@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from rubric_rm.pair import Message, Pair
+from rubric_rm.core.pair import Message, Pair
 from rubric_rm.readers import Row
 from rubric_rm.readers.turns import as_message
 

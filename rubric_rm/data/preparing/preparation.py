@@ -9,6 +9,9 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.progress import Progress, no_progress
+from rubric_rm.core.rubric import SAW_LABEL_COLUMN
 from rubric_rm.data.audit.duplicates import Benchmarks, NearDuplicates
 from rubric_rm.data.audit.summary import audit_warnings
 from rubric_rm.data.dataset.staging import REJECTED_FILE, staged
@@ -17,14 +20,11 @@ from rubric_rm.data.preparing.build import Build
 from rubric_rm.data.preparing.intake import Intake, Ledger
 from rubric_rm.data.preparing.pool import Pool
 from rubric_rm.data.preparing.tokens import TokenCounter
-from rubric_rm.errors import RubricRMError
 from rubric_rm.formats import Format, get_format
-from rubric_rm.progress import Progress, no_progress
 from rubric_rm.readers.manifest import read_manifest
 from rubric_rm.readers.pairs import PairReader
 from rubric_rm.readers.row_rubrics import RowRubrics
 from rubric_rm.readers.spec import Source, parse_source
-from rubric_rm.rubric import SAW_LABEL_COLUMN
 
 # Sound data loses rows for these reasons too, so they are counted without a warning.
 _ROUTINE = {"tie", "no_majority", "duplicate", "near_duplicate", "identical_responses", "empty_response", "too_long"}

@@ -12,11 +12,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.pair import Message, Pair
 from rubric_rm.formats import Format
 from rubric_rm.formats.inert import CONTROL_TOKEN, make_inert
 from rubric_rm.formats.layout import escaped
-from rubric_rm.pair import Message, Pair
 from rubric_rm.readers.assembly import parted
 from rubric_rm.vision import ImageTokens, is_processor, load_tokenizer, render_chat, text_side
 

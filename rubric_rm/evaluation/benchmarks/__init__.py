@@ -1,6 +1,6 @@
 """Each benchmark's layout and scoring rule."""
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.evaluation.benchmarks.base import Benchmark
 from rubric_rm.evaluation.benchmarks.judgebench import JudgeBench
 from rubric_rm.evaluation.benchmarks.llmbar import LLMBar

@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from rubric_rm.analysis.intervals import Coefficients, Point
 from rubric_rm.evaluation.benchmarks.rows import Fields
-from rubric_rm.evaluation.intervals import Coefficients, Point
 from rubric_rm.evaluation.items import Item, Outcome, Result, Showing, digest
 
 BOTH_ORDERS = ((0, 1), (1, 0))

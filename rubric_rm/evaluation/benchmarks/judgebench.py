@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.analysis.intervals import Coefficients
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.evaluation.benchmarks.base import BOTH_ORDERS, BothOrders, Loaded, normalised
 from rubric_rm.evaluation.benchmarks.rows import Fields, choose_split, files_under, read_rows
-from rubric_rm.evaluation.intervals import Coefficients
 from rubric_rm.evaluation.items import Item, Result
 
 _CATEGORIES = {

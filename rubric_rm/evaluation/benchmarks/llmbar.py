@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.evaluation.benchmarks.base import BOTH_ORDERS, BothOrders, Loaded, in_order
 from rubric_rm.evaluation.benchmarks.rows import files_under, read_rows, refuse_split
 from rubric_rm.evaluation.items import Item, Result

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.analysis.intervals import Coefficients
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.pair import Pair
 from rubric_rm.evaluation.benchmarks.base import BOTH_ORDERS, BothOrders, Loaded, normalised
-from rubric_rm.evaluation.intervals import Coefficients
 from rubric_rm.evaluation.items import TIE, Item, Result
-from rubric_rm.pair import Pair
 from rubric_rm.readers import Rejection, Row, list_splits
 from rubric_rm.readers.files.split_names import HELD_OUT
 from rubric_rm.readers.pairs import PairReader

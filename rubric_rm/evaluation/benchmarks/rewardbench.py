@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rubric_rm.analysis.intervals import Coefficients, Point, estimate
 from rubric_rm.evaluation.benchmarks.base import Benchmark, Loaded, in_order, normalised
 from rubric_rm.evaluation.benchmarks.rows import choose_split, read_rows
-from rubric_rm.evaluation.intervals import Coefficients, Point, estimate
 from rubric_rm.evaluation.items import Item, Result
 
 _SECTIONS = {

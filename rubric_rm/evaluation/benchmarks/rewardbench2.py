@@ -7,9 +7,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+from rubric_rm.analysis.intervals import Coefficients, Point
 from rubric_rm.evaluation.benchmarks.base import Benchmark, Loaded, in_order
 from rubric_rm.evaluation.benchmarks.rows import Fields, choose_split, read_rows
-from rubric_rm.evaluation.intervals import Coefficients, Point
 from rubric_rm.evaluation.items import Item, Result, Showing
 
 MODES = ("ranking", "rating")

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.evaluation.benchmarks.base import Benchmark, Loaded, in_order
 from rubric_rm.evaluation.benchmarks.rows import Fields, files_under, read_rows, refuse_split
 from rubric_rm.evaluation.items import Item, Result

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from pathlib import Path
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.evaluation.benchmarks.base import Benchmark, Loaded
 from rubric_rm.evaluation.benchmarks.rows import Fields, files_under, read_rows, refuse_split
 from rubric_rm.evaluation.items import Item, Result

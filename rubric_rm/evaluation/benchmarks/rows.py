@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rubric_rm.errors import RubricRMError
-from rubric_rm.pair import Message, as_messages
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.pair import Message, as_messages
 from rubric_rm.readers import list_splits, read_records
 
 Response = tuple[Message, ...]

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from rubric_rm.analysis.intervals import Coefficients
 from rubric_rm.evaluation.benchmarks.base import Benchmark, Loaded, in_order, normalised
 from rubric_rm.evaluation.benchmarks.rows import files_under, read_rows
-from rubric_rm.evaluation.intervals import Coefficients
 from rubric_rm.evaluation.items import Item, Result, Showing
 
 _DOMAINS = {

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from rubric_rm.evaluation.intervals import estimate
+from rubric_rm.analysis.intervals import estimate
+from rubric_rm.analysis.pages import asset, embedded_json, template, write_page
+from rubric_rm.core.images import read_images
 from rubric_rm.evaluation.items import TIE, Result, Showing
 from rubric_rm.evaluation.store import REPORT_FILE, Evaluation
 from rubric_rm.evaluation.summary import Summary, longer_answer_points, side_figures
-from rubric_rm.images import read_images
-from rubric_rm.pages import asset, embedded_json, template, write_page
 
 # Transcripts are parsed a chunk at a time, when one is opened, so a large report starts as fast as a small one.
 _CHUNK = 50

@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+from rubric_rm.core.judgment import Judgment
+from rubric_rm.core.pair import Pair
 from rubric_rm.formats.base import FAIRNESS, TASK, Format
 from rubric_rm.formats.blocks import Blocks, conclude
 from rubric_rm.formats.builtin.evidence import cited_verdict, justification_flaw
 from rubric_rm.formats.builtin.rubric import request_topic
 from rubric_rm.formats.content.citations import HOW_TO_CITE, citation_flaw
 from rubric_rm.formats.output import without_thinking
-from rubric_rm.judgment import Judgment
-from rubric_rm.pair import Pair
 
 _CHAT = Blocks("type", "rubric", "eval", cited=True)
 _REASONING = Blocks("type", "solution", "eval", cited=True)

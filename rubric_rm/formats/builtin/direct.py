@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+from rubric_rm.core.judgment import Failure, Judgment
+from rubric_rm.core.pair import Pair, Verdict
 from rubric_rm.formats.base import Format, label_of
 from rubric_rm.formats.output import without_thinking
-from rubric_rm.judgment import Failure, Judgment
-from rubric_rm.pair import Pair, Verdict
 
 # The letter must have its line to itself, since "A" also begins many a sentence.
 # "[Response A]" is the prompt's own heading, which a weak model only repeats.

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from rubric_rm.core.judgment import Judgment
+from rubric_rm.core.pair import Pair
 from rubric_rm.formats.base import FAIRNESS, TASK, Format, label_of
 from rubric_rm.formats.blocks import Blocks, conclude, misplaced
 from rubric_rm.formats.builtin.rubric import templated_rubric
 from rubric_rm.formats.content.citations import HOW_TO_CITE, citation_flaw, cite_both
 from rubric_rm.formats.content.substance import content_flaw
 from rubric_rm.formats.output import without_thinking
-from rubric_rm.judgment import Judgment
-from rubric_rm.pair import Pair
 
 _BLOCKS = Blocks("rubric", "eval", cited=True)
 

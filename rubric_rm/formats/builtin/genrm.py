@@ -7,11 +7,11 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from rubric_rm.core.judgment import Failure, Judgment
+from rubric_rm.core.pair import Pair
 from rubric_rm.formats.base import FAIRNESS, TASK, Format, label_of
 from rubric_rm.formats.inert import make_inert
 from rubric_rm.formats.output import without_thinking
-from rubric_rm.judgment import Failure, Judgment
-from rubric_rm.pair import Pair
 
 EVEN_RANKING = 3.5
 _HIGHEST = {"score_1": 5, "score_2": 5, "ranking": 6}

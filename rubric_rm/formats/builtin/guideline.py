@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from rubric_rm.core.judgment import Judgment
+from rubric_rm.core.pair import Pair
 from rubric_rm.formats.base import FAIRNESS, TASK, Format, label_of
 from rubric_rm.formats.blocks import Blocks, conclude
 from rubric_rm.formats.inert import make_inert
 from rubric_rm.formats.output import without_thinking
-from rubric_rm.judgment import Judgment
-from rubric_rm.pair import Pair
 
 _BLOCKS = Blocks("eval")
 

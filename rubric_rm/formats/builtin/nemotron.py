@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+from rubric_rm.core.judgment import Failure, Judgment
+from rubric_rm.core.pair import Pair, Verdict
 from rubric_rm.formats.base import label_of
 from rubric_rm.formats.builtin.genrm import EVEN_RANKING, GenRMFormat, GenRMScores
 from rubric_rm.formats.output import without_thinking
-from rubric_rm.judgment import Failure, Judgment
-from rubric_rm.pair import Pair, Verdict
 
 _BEGIN, _END = "[The Begin of ", "[The End of "
 _SCORES, _RANKING = "Individual Scores]", "Ranking Score]"

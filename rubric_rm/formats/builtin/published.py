@@ -7,10 +7,10 @@ from collections import deque
 from dataclasses import dataclass
 from functools import cached_property
 
+from rubric_rm.core.judgment import Failure, Judgment
+from rubric_rm.core.pair import Pair, Verdict
 from rubric_rm.formats.base import Format, label_of
 from rubric_rm.formats.output import split_thinking, strip_end_tokens
-from rubric_rm.judgment import Failure, Judgment
-from rubric_rm.pair import Pair, Verdict
 
 _USUAL_ENDING = 120
 

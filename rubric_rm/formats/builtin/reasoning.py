@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from rubric_rm.core.judgment import Judgment
+from rubric_rm.core.pair import Pair
 from rubric_rm.formats.base import FAIRNESS, TASK, Format, label_of
 from rubric_rm.formats.blocks import Blocks, conclude
 from rubric_rm.formats.builtin.rubric import request_topic
 from rubric_rm.formats.content.substance import content_flaw
 from rubric_rm.formats.layout import render_pair
 from rubric_rm.formats.output import is_blank, split_thinking, strip_end_tokens
-from rubric_rm.judgment import Judgment
-from rubric_rm.pair import Pair
 
 _BLOCKS = Blocks()
 

@@ -6,11 +6,11 @@ import re
 from dataclasses import dataclass
 from itertools import islice
 
+from rubric_rm.core.judgment import Judgment
+from rubric_rm.core.pair import IMAGE_MARKER, Pair
 from rubric_rm.formats.base import FAIRNESS, TASK, Format, label_of
 from rubric_rm.formats.blocks import Blocks, conclude
 from rubric_rm.formats.output import without_thinking
-from rubric_rm.judgment import Judgment
-from rubric_rm.pair import IMAGE_MARKER, Pair
 
 TEMPLATED_CRITERIA = "correctly and courteously."
 _BLOCKS = Blocks("rubric", "eval")

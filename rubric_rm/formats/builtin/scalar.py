@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.judgment import Failure, Judgment
+from rubric_rm.core.pair import Pair
 from rubric_rm.formats.base import Format
-from rubric_rm.judgment import Failure, Judgment
-from rubric_rm.pair import Pair
 
 _NO_PROMPT = "The format scalar is for using a reward model, and has no prompt to train on. Choose another --format."
 

@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from rubric_rm.core.judgment import Judgment
+from rubric_rm.core.pair import Message, Pair, Prompt
 from rubric_rm.formats.base import FAIRNESS, Format, label_of
 from rubric_rm.formats.blocks import Blocks, block_content, conclude
 from rubric_rm.formats.builtin.rubric import templated_rubric, templated_verdict
@@ -16,8 +18,6 @@ from rubric_rm.formats.content.substance import content_flaw
 from rubric_rm.formats.inert import make_inert
 from rubric_rm.formats.layout import inert_turns, referring_to_images, render_pair, render_turns, with_image_markers
 from rubric_rm.formats.output import without_thinking
-from rubric_rm.judgment import Judgment
-from rubric_rm.pair import Message, Pair, Prompt
 
 _BLOCKS = Blocks("eval")
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 
+from rubric_rm.core.pair import Pair
 from rubric_rm.formats.content.quotes import Source, is_scrap, sources_in
 from rubric_rm.formats.content.substance import content_flaw
 from rubric_rm.formats.output import is_blank
-from rubric_rm.pair import Pair
 
 # Each quote is searched for in a whole response, so an unlimited number would take quadratic time.
 MAX_CITATIONS = 100

@@ -6,12 +6,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from rubric_rm.analysis.pages import asset, embedded_json, template, write_page
+from rubric_rm.core.images import read_images
 from rubric_rm.evaluation import report as evaluation_report
 from rubric_rm.formats.grading import public_turns
 from rubric_rm.grading.submissions import Submission
 from rubric_rm.grading.summary import GradeSummary
-from rubric_rm.images import read_images
-from rubric_rm.pages import asset, embedded_json, template, write_page
 
 REPORT_FILE = "report.html"
 # Room for HealthBench's 5,000 rows, which a browser opens in a second or two.

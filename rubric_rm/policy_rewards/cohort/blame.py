@@ -6,10 +6,10 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from itertools import combinations, product
 from typing import Any
 
-from rubric_rm.clients.asking import Answer
-from rubric_rm.judgment import Failure
+from rubric_rm.core.judgment import Failure
+from rubric_rm.judging.asking import Answer
+from rubric_rm.judging.schedules import Match
 from rubric_rm.policy_rewards.calls import TEXT_FAILURES
-from rubric_rm.ranking.schedules import Match
 
 Answers = Mapping[Match, Answer[Any]]
 _OVERFLOW = Failure.CONTEXT_OVERFLOW.value

@@ -5,16 +5,16 @@ from __future__ import annotations
 from functools import partial
 
 from rubric_rm.clients import Completion
-from rubric_rm.clients.asking import Answer, Slot
-from rubric_rm.clients.prompting import pair_request, write_rubric
+from rubric_rm.core.judgment import Judgment
+from rubric_rm.core.pair import Pair, Prompt
 from rubric_rm.formats.builtin.genrm import EVEN_RANKING, GenRMFormat
-from rubric_rm.judge import Judge
-from rubric_rm.judgment import Judgment
-from rubric_rm.pair import Pair, Prompt
-from rubric_rm.pair_judge import PairJudge
+from rubric_rm.judging.asking import Answer, Slot
+from rubric_rm.judging.judge import Judge
+from rubric_rm.judging.pair_judge import PairJudge
+from rubric_rm.judging.prompting import pair_request, write_rubric
+from rubric_rm.judging.votes import vote_for_first
 from rubric_rm.policy_rewards.calls import model_asker
 from rubric_rm.policy_rewards.config import PolicyRewardConfig
-from rubric_rm.ranking.votes import vote_for_first
 
 PairScores = tuple[float, float, float]
 

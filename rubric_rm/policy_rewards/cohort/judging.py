@@ -11,12 +11,14 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, TypeVar, cast
 
-from rubric_rm.clients.asking import Answer, Slot
 from rubric_rm.clients.loop import on_client_loop, run_sync
-from rubric_rm.errors import RubricRMError
-from rubric_rm.judge import Judge
-from rubric_rm.pair import Prompt, Turns
-from rubric_rm.pair_judge import PairJudge, traits_of
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.pair import Prompt, Turns
+from rubric_rm.judging.asking import Answer, Slot
+from rubric_rm.judging.judge import Judge
+from rubric_rm.judging.pair_judge import PairJudge, traits_of
+from rubric_rm.judging.schedules import Graded, Match, mean_scores, schedule, score_metrics
+from rubric_rm.judging.swiss import fitted_scores, next_round
 from rubric_rm.policy_rewards.calls import DEADLINE, TEXT_FAILURES, JudgeCalls
 from rubric_rm.policy_rewards.cohort.blame import Inquiry
 from rubric_rm.policy_rewards.cohort.grading import EVEN, ModelScorer, PairScores, pair_scorer
@@ -25,8 +27,6 @@ from rubric_rm.policy_rewards.cohort.scalar import ScalarCohort, ScalarScorer
 from rubric_rm.policy_rewards.config import LARGEST_COHORT, PolicyRewardConfig
 from rubric_rm.policy_rewards.responses import Response, Said, read_response
 from rubric_rm.policy_rewards.turns import read_conversation, without_thoughts
-from rubric_rm.ranking.schedules import Graded, Match, mean_scores, schedule, score_metrics
-from rubric_rm.ranking.swiss import fitted_scores, next_round
 
 T = TypeVar("T")
 

@@ -7,9 +7,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from rubric_rm.judging.schedules import Graded
 from rubric_rm.policy_rewards.config import PolicyRewardConfig
 from rubric_rm.policy_rewards.responses import Response
-from rubric_rm.ranking.schedules import Graded
 from rubric_rm.rewards.scoring import Score
 
 _ROUNDING = 1e-9

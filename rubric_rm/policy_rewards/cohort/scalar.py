@@ -9,10 +9,10 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 
-from rubric_rm.clients.asking import Answer, Slot
-from rubric_rm.judge import Judge
-from rubric_rm.judgment import Failure
-from rubric_rm.pair import Prompt
+from rubric_rm.core.judgment import Failure
+from rubric_rm.core.pair import Prompt
+from rubric_rm.judging.asking import Answer, Slot
+from rubric_rm.judging.judge import Judge
 from rubric_rm.policy_rewards.calls import TEXT_FAILURES, JudgeCalls
 from rubric_rm.policy_rewards.cohort.rewards import CohortRewards, shaped_rewards
 from rubric_rm.policy_rewards.config import PolicyRewardConfig

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from threading import Timer
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.policy_rewards.verifier.final_answer import equalities
 
 _START_S, CHECK_S = 120, 5

@@ -13,16 +13,16 @@ from pathlib import Path
 from typing import Any
 
 from rubric_rm.clients import Completion, Request
-from rubric_rm.clients.asking import Answer
 from rubric_rm.clients.loop import on_client_loop, run_sync
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.judgment import Failure
+from rubric_rm.core.pair import Message, Turns
 from rubric_rm.formats.inert import make_inert
 from rubric_rm.formats.layout import inert_turns
 from rubric_rm.formats.output import is_blank, without_thinking
 from rubric_rm.formats.registry import read_text_file
-from rubric_rm.judge import Judge
-from rubric_rm.judgment import Failure
-from rubric_rm.pair import Message, Turns
+from rubric_rm.judging.asking import Answer
+from rubric_rm.judging.judge import Judge
 from rubric_rm.policy_rewards.calls import TEXT_FAILURES, JudgeCalls, model_asker
 from rubric_rm.policy_rewards.config import PolicyRewardConfig
 from rubric_rm.policy_rewards.responses import Response, Said, read_response

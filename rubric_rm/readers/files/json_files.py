@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 from pydantic_core import from_json
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.readers.columns import is_known
 from rubric_rm.readers.files.split_names import SPLIT_NAMES
 from rubric_rm.readers.files.text import open_text

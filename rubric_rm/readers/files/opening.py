@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.readers.files.json_files import json_splits, read_json
 from rubric_rm.readers.files.tables import read_table
 from rubric_rm.readers.files.text import open_text

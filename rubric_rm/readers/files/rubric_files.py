@@ -8,14 +8,14 @@ from typing import Any
 
 import yaml
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.rubric import MAX_CRITERIA, Pitfalls, Rubric
 from rubric_rm.formats.registry import MAX_BYTES, read_text_file
 from rubric_rm.readers.columns import normal
 from rubric_rm.readers.files.opening import read_file
 from rubric_rm.readers.labels.numbers import is_truth, number
 from rubric_rm.readers.rows import Placed, Rejection
 from rubric_rm.readers.turns import unpack
-from rubric_rm.rubric import MAX_CRITERIA, Pitfalls, Rubric
 
 _YAML, _ROWS = (".yaml", ".yml"), (".jsonl", ".csv", ".tsv", ".xlsx")
 _TOTALS = ("total", "totals", "sum", "total_points", "grand_total")

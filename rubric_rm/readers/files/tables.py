@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.readers.columns import is_known, normal
 from rubric_rm.readers.files.text import open_text
 from rubric_rm.readers.rows import (

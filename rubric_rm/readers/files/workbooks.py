@@ -13,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.readers.files.split_names import SPLIT_NAMES
 from rubric_rm.readers.files.tables import MAX_TITLE_ROWS, header_fit, rows_under_header
 from rubric_rm.readers.rows import Placed, Rejection

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.readers.columns import Columns, normal
 from rubric_rm.readers.labels.evidence import Evidence, Example
 from rubric_rm.readers.labels.votes import BY_MODEL, Scale, gist, parse_scale, read_place, side_word

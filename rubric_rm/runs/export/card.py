@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 from jinja2 import Environment, StrictUndefined
 
-from rubric_rm.errors import RubricRMError, printable
+from rubric_rm.core.errors import RubricRMError, printable
 from rubric_rm.formats import Format
 from rubric_rm.formats.registry import read_format
 from rubric_rm.readers.manifest import read_manifest

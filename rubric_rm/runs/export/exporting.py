@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from rubric_rm.clients.local.checkpoint import Checkpoint
-from rubric_rm.errors import RubricRMError
-from rubric_rm.folders import built_aside, require_movable, write_json
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.folders import built_aside, require_movable, write_json
+from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.formats.registry import read_format, write_format
 from rubric_rm.hub import push_folder
-from rubric_rm.progress import Progress, no_progress
 from rubric_rm.runs.export.card import model_card
 from rubric_rm.runs.export.model import is_adapter, write_model
 from rubric_rm.runs.export.source import Run

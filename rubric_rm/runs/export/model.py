@@ -10,10 +10,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from rubric_rm.errors import RubricRMError
-from rubric_rm.folders import write_json
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.folders import write_json
+from rubric_rm.core.progress import Progress
 from rubric_rm.formats.registry import FORMAT_FILE
-from rubric_rm.progress import Progress
 from rubric_rm.vision import sees_images
 
 _SETTINGS = ("*.json", "*.jinja", "additional_chat_templates/*.jinja", "*.model", "*.tiktoken", "merges.txt", "*.py")

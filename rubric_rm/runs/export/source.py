@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.runs.flags import value_of
 from rubric_rm.runs.folder import CHECKPOINTS_FOLDER, MODEL_FOLDER, RUN_FILE, RunRecord, read_run
 from rubric_rm.runs.stages import Stage

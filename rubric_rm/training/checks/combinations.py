@@ -2,7 +2,7 @@
 
 import math
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.runs.flags import AGENT_FLAG, CONSISTENCY_FLAG, Flags, Trainer, trains_policy
 from rubric_rm.training.plan.flags import INTERVAL_FLAGS, consistency_form
 from rubric_rm.training.plan.planning import Plan

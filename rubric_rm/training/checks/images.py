@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rubric_rm.errors import RubricRMError
-from rubric_rm.images import BadImage, read_images
-from rubric_rm.pair import IMAGE_MARKER
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.images import BadImage, read_images
+from rubric_rm.core.pair import IMAGE_MARKER
 from rubric_rm.vision import is_processor, sees_images
 
 _UNSCALED = 2**62

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 
 _BATCH = 256
 # What a chat template puts around a turn, which is trained on with it.

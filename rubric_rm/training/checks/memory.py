@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import psutil
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.training.checks.combinations import check_batch_sizes, check_layout
 from rubric_rm.training.plan.hardware import Hardware
 from rubric_rm.training.plan.memory import GIB, Lengths, Workload, engine_gib, estimate_memory, host_gib

@@ -12,7 +12,7 @@ from urllib.parse import urljoin, urlsplit
 from urllib.request import urlopen
 
 from rubric_rm.clients.loading import is_url
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.rewards.files import policy_reward_files, shipped_name
 from rubric_rm.rewards.grader import share_met
 from rubric_rm.runs.flags import AGENT_FLAG, JUDGE_FLAG, REWARD_FLAG, Flags, image_limit, value_of
@@ -22,7 +22,7 @@ from rubric_rm.training.plan.policy import reward_config
 from rubric_rm.vision import sees_images
 
 if TYPE_CHECKING:
-    from rubric_rm.judge import Judge
+    from rubric_rm.judging.judge import Judge
     from rubric_rm.policy_rewards import PolicyRewardConfig
 
 

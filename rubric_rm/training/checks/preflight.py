@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from rubric_rm import vision
-from rubric_rm.errors import RubricRMError
-from rubric_rm.progress import Progress
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.progress import Progress
 from rubric_rm.runs.flags import CONSISTENCY_FLAG
 from rubric_rm.training.checks.combinations import check_batches, rows_that_split_evenly
 from rubric_rm.training.checks.images import check_image_run, checked_images

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from rubric_rm.clients.loading import is_url
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.pair import Pair
 from rubric_rm.formats import get_format
-from rubric_rm.pair import Pair
 from rubric_rm.rewards.files import judge_reward_files
 from rubric_rm.rewards.openrlhf import RewardFunc, as_result
 from rubric_rm.runs.flags import AGENT_FLAG, REWARD_FLAG, value_of

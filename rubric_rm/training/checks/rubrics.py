@@ -8,7 +8,7 @@ from itertools import islice
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from rubric_rm.rubric import RUBRIC_COLUMNS, Rubric, row_rubric, rubric_text
+from rubric_rm.core.rubric import RUBRIC_COLUMNS, Rubric, row_rubric, rubric_text
 from rubric_rm.training.checks.policy import judge_here
 from rubric_rm.training.patches.prompts import as_written, policy_sample, reward_name
 from rubric_rm.training.plan.planning import Plan
@@ -39,7 +39,7 @@ def judge_calls_per_prompt(plan: Plan, settings: Settings) -> int:
 
 def policy_cautions(plan: Plan, settings: Settings) -> Iterator[str]:
     """Reads every rubric that the reward will, so that a bad one stops the run now, and says if it reads none."""
-    from rubric_rm.pair_judge import traits_of
+    from rubric_rm.judging.pair_judge import traits_of
     from rubric_rm.policy_rewards.row_rubrics import unused_rubrics
 
     reward, config = reward_name(settings), reward_config(plan.flags)

@@ -6,7 +6,7 @@ import os
 from typing import Any
 from urllib.parse import urlsplit
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 
 AUTOSCALING_VARIABLE = "RUBRIC_RM_AUTOSCALING"
 _DEFAULT_GCS_PORT, _DEFAULT_DASHBOARD_PORT = 6379, 8265

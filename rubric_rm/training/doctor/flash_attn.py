@@ -13,7 +13,7 @@ import psutil
 from packaging.tags import sys_tags
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.training.doctor.machine import TORCH_VERSION, compute_capabilities, torch_cuda, usable_cores
 
 VERSION = "2.8.3"

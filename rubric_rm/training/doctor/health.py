@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.runs.flags import Device
 from rubric_rm.training.doctor import flash_attn
 from rubric_rm.training.doctor.cluster import cluster_address, cluster_gpus, is_remote

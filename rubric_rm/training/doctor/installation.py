@@ -14,7 +14,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.runs.flags import Device
 from rubric_rm.training.doctor import flash_attn
 from rubric_rm.training.doctor.machine import (

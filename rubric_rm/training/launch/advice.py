@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Literal
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.pair import Pair
 from rubric_rm.formats import Format
-from rubric_rm.pair import Pair
 from rubric_rm.rewards.scoring import read_label
 from rubric_rm.runs.history import Cohort, summarise
 from rubric_rm.runs.signs import ONE_LETTER

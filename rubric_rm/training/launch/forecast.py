@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.training.checks.combinations import prompts_that_split_evenly
 from rubric_rm.training.checks.preflight import Checked
 from rubric_rm.training.checks.rubrics import judge_calls_per_prompt

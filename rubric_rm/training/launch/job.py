@@ -15,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import rubric_rm
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.runs.flags import AGENT_FLAG, REWARD_FLAG, value_of
 from rubric_rm.training.doctor.cluster import AUTOSCALING_VARIABLE
 from rubric_rm.training.doctor.device import DEVICE_VARIABLE

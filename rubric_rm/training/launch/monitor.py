@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from rubric_rm.progress import Progress
+from rubric_rm.core.progress import Progress
 from rubric_rm.runs.folder import LOG_FILE
 from rubric_rm.runs.history import METRICS_FILE, Metrics, read_metrics
 from rubric_rm.runs.signs import describe_gain, missing_gradient, warning_signs

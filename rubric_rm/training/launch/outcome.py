@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from pathlib import Path
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.runs.flags import Trainer
 from rubric_rm.runs.history import Metrics, optimizer_steps, read_metrics
 from rubric_rm.training.plan.schedule import warms_up

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from rubric_rm.clients.loading import is_url
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.progress import Progress
 from rubric_rm.formats import get_format
-from rubric_rm.progress import Progress
 from rubric_rm.runs.flags import CONSISTENCY_FLAG
 from rubric_rm.runs.history import Cohort
 from rubric_rm.training.doctor import installation

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.runs.flags import Device
 from rubric_rm.training.doctor.installation import activated_path
 from rubric_rm.training.doctor.machine import usable_cores

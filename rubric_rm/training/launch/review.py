@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from rubric_rm.errors import RubricRMError
-from rubric_rm.progress import Progress
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.progress import Progress
 from rubric_rm.runs.folder import earlier_run
 from rubric_rm.training.checks.cautions import cautions
 from rubric_rm.training.checks.combinations import checked_settings

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rubric_rm import __version__
-from rubric_rm.errors import RubricRMError
-from rubric_rm.folders import NO_SPACE, is_nearly_full, locked
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.folders import NO_SPACE, is_nearly_full, locked
+from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.formats.registry import write_format
-from rubric_rm.progress import Progress, no_progress
 from rubric_rm.runs.flags import DATA_FLAG, MODEL_FLAG
 from rubric_rm.runs.folder import LOG_FILE, RunRecord, claim, saved_step
 from rubric_rm.runs.history import optimizer_steps, read_metrics

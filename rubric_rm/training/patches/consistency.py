@@ -11,9 +11,9 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.pair import opposite
 from rubric_rm.formats.layout import swap_responses
-from rubric_rm.pair import opposite
 from rubric_rm.rewards.scoring import WINNER_LABELS, read_label, read_weighted_label
 from rubric_rm.runs.flags import CONSISTENCY_FLAG
 from rubric_rm.training.patches.options import current_options

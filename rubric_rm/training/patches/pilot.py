@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from rubric_rm.errors import exit_on_error
+from rubric_rm.core.errors import exit_on_error
 from rubric_rm.training.patches import table
 
 REQUEST_FILE, COHORTS_FILE = "request.json", "cohorts.jsonl"

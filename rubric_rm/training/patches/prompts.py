@@ -15,9 +15,9 @@ from datetime import date, datetime, time
 from pathlib import Path
 from typing import Any
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.rubric import row_rubric
 from rubric_rm.rewards.files import shipped_name
-from rubric_rm.rubric import row_rubric
 
 _Call = Callable[..., Any]
 WRITTEN_COLUMN = "rubric_rm_row"

@@ -17,7 +17,7 @@ from typing import Any
 import wrapt
 import yaml
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.training.patches.options import Options, current_options
 
 # Called with the original function, its instance (None for a plain function), and the call's args and kwargs.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.formats import Format
 from rubric_rm.hub import recorded_format
 from rubric_rm.readers.manifest import read_manifest

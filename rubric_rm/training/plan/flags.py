@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Sequence
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.runs.flags import (
     CONSISTENCY_FLAG,
     IMAGES_FLAG,

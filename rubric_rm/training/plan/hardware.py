@@ -8,7 +8,7 @@ import re
 import subprocess
 from dataclasses import dataclass
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.training.doctor.device import count_gpus
 
 _USUAL_CARD_GIB = 80

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 
 SHAREABLE_TYPES = frozenset({"llama", "mistral", "qwen2", "qwen3", "smollm3"})
 _GATED_ACTIVATIONS = ("silu", "swish", "swiglu")

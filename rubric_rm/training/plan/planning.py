@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.formats.builtin.shared_rubric import SharedRubricFormat
 from rubric_rm.readers.sources import output_rows
 from rubric_rm.rewards.files import shipped_reward_files

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from rubric_rm.clients.loading import is_url
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.rubric import RUBRIC_COLUMNS
 from rubric_rm.rewards.files import COHORT_AGENT, shipped_name
-from rubric_rm.rubric import RUBRIC_COLUMNS
 from rubric_rm.runs.flags import AGENT_FLAG, REWARD_FLAG, Flags, is_judge_flag, value_of
 from rubric_rm.training.patches.prompts import GYM_PROMPT
 from rubric_rm.training.plan.dataset import TrainingData

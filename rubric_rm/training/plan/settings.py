@@ -14,7 +14,7 @@ import types
 from datetime import datetime
 from typing import Any, NoReturn
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.runs.flags import MODULES, Device, Flags, Trainer, image_limit
 from rubric_rm.training.doctor.installation import require_openrlhf
 from rubric_rm.training.plan.flags import for_openrlhf, to_arguments

@@ -42,8 +42,8 @@ def colours(tmp_path_factory):
 
 def guessing_judge(model_folder, colours, out):
     """The model, taught to answer A or B at random and stop."""
+    from rubric_rm.core.images import open_image
     from rubric_rm.formats import get_format
-    from rubric_rm.images import open_image
 
     processor, model = load_tokenizer(str(model_folder)), AutoModelForImageTextToText.from_pretrained(model_folder)
     model.config.text_config.attention_dropout = 0.0

@@ -10,8 +10,8 @@ from rubric_rm.training.patches.prompts import policy_sample
 from rubric_rm.training.plan.dataset import open_data
 from rubric_rm.training.plan.flags import read_flags
 from rubric_rm.training.plan.settings import resolve_settings
-from tests.batch.files import write_rows
 from tests.scripted_server import ScriptedServer
+from tests.store.files import write_rows
 from tests.test_grader import has_the_word
 from tests.training.plan.test_recipes import script_arguments
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModel, PreTrainedConfig
 from transformers.utils import cached_file
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.vision import merge_image_inputs, with_token_types
 
 HEAD_FILE = "value_head.safetensors"

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from rubric_rm.clients.local.shared_prefix import has_plain_attention
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.runs.flags import SHARING_FLAG
 from rubric_rm.training.patches.sharing import NOTICE
 from rubric_rm.training.patches.sharing.prefix_tree import TokenScores, attend_over_trees, score_tokens

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from rubric_rm.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.runs.flags import SHARING_FLAG
 from rubric_rm.training.patches.sharing import NOTICE
 

@@ -1,0 +1,1 @@
+"""Output folders, the call log, and the runner that fills them."""

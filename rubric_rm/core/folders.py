@@ -1,4 +1,4 @@
-"""Output folders that survive a crash and a second run aimed at them."""
+"""Stored files and folders that survive a crash, a second run aimed at them, and a change of release."""
 
 from __future__ import annotations
 
@@ -11,17 +11,40 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from rubric_rm.core.errors import RubricRMError
 
 LOCK_FILE = ".lock"
 NO_SPACE = "Its disk has no space left. Free some, and run the same command again."
 
 
+def check_version(place: object, found: int, known: int) -> None:
+    """Refuse a stored format whose version is above the one that this release knows."""
+    if found > known:
+        raise RubricRMError(f"{place} was written by a newer rubric-rm. Upgrade rubric-rm to read it.")
+
+
+@contextmanager
+def damaged(place: object, remedy: str) -> Iterator[None]:
+    """For code that reads a stored file and takes its shape on trust."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise RubricRMError(f"{place} is damaged ({error!r:.200}). {remedy}") from None
+
+
+def read_json(path: Path, known: int, remedy: str) -> dict[str, Any]:
+    """A stored JSON object whose `version` is at most `known`."""
+    with damaged(path, remedy):
+        record: dict[str, Any] = json.loads(path.read_bytes())
+        check_version(path, record["version"], known)
+        return record
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Create `folder` and hold it against other processes. The system frees the lock if this process dies."""
+    from filelock import FileLock, Timeout  # reward files load this module, with the standard library alone
+
     lock = FileLock(folder / LOCK_FILE)
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -30,7 +30,7 @@ def write() -> str:
     counts = Counter(_row(flag) for command in commands.values() for flag in command.params if _calls_judge(flag))
     shared = [row for row, count in counts.items() if count > 1]
     overview = [
-        ("" if place else task, f"[`{name}`](#rubric-rm-{name})", paragraphs(commands[name])[0])
+        ("" if place else task, f"[`{name}`](#rubric-rm-{name})", paragraphs(commands[name].help)[0])
         for task, names in TASKS.items()
         for place, name in enumerate(names)
     ]
@@ -44,7 +44,7 @@ def write() -> str:
 
 def _command(name: str, command: Any, shared: list[Row]) -> Iterator[str]:
     yield f"### rubric-rm {name}"
-    described = paragraphs(command)
+    described = paragraphs(command.help)
     yield from (prose(part) for part in described if not part.startswith(EXAMPLE))
     yield fenced("bash", "\n".join(part.removeprefix(EXAMPLE) for part in described if part.startswith(EXAMPLE)))
     given_once = shared if _takes_all(command, shared) else []

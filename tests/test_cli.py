@@ -46,7 +46,7 @@ def test_help_groups_the_commands_by_task():
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_has_an_example_that_can_be_pasted(name):
     shown = [line.strip() for line in run(name, "--help").stdout.splitlines() if EXAMPLE in line]
-    assert shown and shown == [part for part in paragraphs(COMMANDS[name]) if part.startswith(EXAMPLE)]
+    assert shown and shown == [part for part in paragraphs(COMMANDS[name].help) if part.startswith(EXAMPLE)]
     assert {parse(line.removeprefix(EXAMPLE))[0] for line in shown} == {name}
 
 

@@ -11,13 +11,13 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any
 
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 from rubric_rm.core.errors import printable as printable
 from rubric_rm.core.progress import Progress
 
 _SECONDS_BETWEEN_LINES = 30
-_WIDEST_LABEL = 60
 
 
 class _InertConsole(Console):
@@ -105,11 +105,17 @@ def _progress_lines() -> Progress:
     return show
 
 
-def show_table(rows: Sequence[tuple[str, str]]) -> None:
-    """Labels and their values in two columns. The first row is the headline."""
-    width = min(max(len(label) for label, _ in rows), _WIDEST_LABEL)
-    for number, (label, value) in enumerate(rows):
-        out.print(f"{' '.join(label.splitlines()):<{width}}  {value}".rstrip(), style=None if number else "bold")
+def show_table(rows: Sequence[Sequence[str]], *, right: bool = False) -> None:
+    """Rows in aligned columns, all but the first to the `right` if asked. The first row is the heading or headline."""
+    table = Table.grid(padding=(0, 2))
+    for column in range(max(map(len, rows))):
+        table.add_column(justify="right" if right and column else "left", no_wrap=True)
+    for row in rows:
+        table.add_row(*(Text(printable(" ".join(cell.expandtabs().splitlines()))) for cell in row))
+    # Wider than any terminal, since a figure that is cut or wrapped can be misread.
+    lines = out.render_lines(table, out.options.update(width=100_000), pad=False)
+    for number, line in enumerate(lines):
+        out.print("".join(segment.text for segment in line).rstrip(), style=None if number else "bold")
 
 
 def show_notes(notes: Sequence[str], as_json: bool) -> None:

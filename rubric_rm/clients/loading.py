@@ -8,28 +8,30 @@ from importlib.util import find_spec
 from typing import Any
 
 from rubric_rm.clients.balanced import BalancedClient
-from rubric_rm.clients.base import Client, require_at_least
+from rubric_rm.clients.base import Client
 from rubric_rm.clients.cache import CachedClient
 from rubric_rm.clients.local.checkpoint import Checkpoint
+from rubric_rm.core import options
 from rubric_rm.core.errors import RubricRMError
 
 KEY_VARIABLES = ("RUBRIC_RM_API_KEY", "OPENAI_API_KEY")
 _BACKENDS = ("auto", "transformers", "vllm")
 
 
+@options.checked
 def load_client(
     judge: str | os.PathLike[str],
     *,
-    model: str | None = None,
-    backend: str = "auto",
-    concurrency: int | None = None,
-    batch_size: int = 32,
-    timeout: float = 600,
-    retries: int = 6,
-    extra_body: Mapping[str, Any] | None = None,
+    model: options.JudgeModel = None,
+    backend: options.Backend = "auto",
+    concurrency: options.Concurrency = None,
+    batch_size: options.BatchSize = 32,
+    timeout: options.Timeout = 600,
+    retries: options.Retries = 6,
+    extra_body: options.ExtraBody = None,
     key_variables: Sequence[str] = KEY_VARIABLES,
-    engine_args: Mapping[str, Any] | None = None,
-    cache: str | os.PathLike[str] | None = None,
+    engine_args: options.EngineArgs = None,
+    cache: options.Cache = None,
 ) -> Client:
     """The client for a model folder, a hub id or an OpenAI-compatible base URL.
 
@@ -41,10 +43,6 @@ def load_client(
     judge = os.fspath(judge)
     if backend not in _BACKENDS:
         raise RubricRMError(f"There is no back end {backend!r}. Choose one of {', '.join(_BACKENDS)}.")
-    require_at_least("--concurrency", 1 if concurrency is None else concurrency, 1)
-    require_at_least("--batch-size", batch_size, 1)
-    require_at_least("--timeout", timeout, 0.001)
-    require_at_least("--retries", retries, 0)
     client: Client
     if is_url(judge):
         if backend != "auto" or engine_args:
@@ -69,17 +67,17 @@ def is_url(judge: str) -> bool:
     return judge.lower().startswith(("http://", "https://"))
 
 
-def _server_client(judge: str, model: str | None, concurrency: int, retries: int, **options: Any) -> Client:
+def _server_client(judge: str, model: str | None, concurrency: int, retries: int, **settings: Any) -> Client:
     from rubric_rm.clients.server import ServerClient
 
     urls = [url.strip() for url in judge.split(",")]
     if len(urls) == 1:
-        return ServerClient(judge, model, concurrency=concurrency, retries=retries, **options)
+        return ServerClient(judge, model, concurrency=concurrency, retries=retries, **settings)
     if not all(map(is_url, urls)):
         raise RubricRMError("Only servers can be replicas. Give each --judge as a URL, or give one local model.")
     # A replica does not try again itself, since another may answer at once.
     total = concurrency * len(urls)
-    replicas = [ServerClient(url, model, concurrency=total, retries=0, **options) for url in urls]
+    replicas = [ServerClient(url, model, concurrency=total, retries=0, **settings) for url in urls]
     return BalancedClient(replicas, concurrency=total, retries=retries)
 
 

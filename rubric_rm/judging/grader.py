@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from rubric_rm.clients import Client, Completion, Request, Sampling, load_client
 from rubric_rm.clients.base import DEFAULT_MAX_NEW_TOKENS, require_at_least
 from rubric_rm.clients.loop import on_client_loop, run_sync
+from rubric_rm.core import options
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure
 from rubric_rm.core.pair import Message, Prompt, Turns, as_messages
@@ -108,14 +109,17 @@ class Grader:
         cls,
         judge: str | os.PathLike[str],
         *,
-        mode: Mode = "criteria",
-        per_call: int = 1,
-        reask: int = 0,
-        max_new_tokens: int = DEFAULT_MAX_NEW_TOKENS,
-        temperature: float = 0.0,
-        top_p: float = 1.0,
-        seed: int = 0,
-        **client_options: Any,
+        mode: Annotated[
+            Mode,
+            options.mode("`criteria` asks for a verdict on each criterion, and `rating` for one number from 1 to 10."),
+        ] = "criteria",
+        per_call: Annotated[int, options.Option("N", "How many criteria one call asks about.", least=1)] = 1,
+        reask: options.Reask = 0,
+        max_new_tokens: options.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
+        temperature: options.Temperature = 0.0,
+        top_p: options.TopP = 1.0,
+        seed: options.Seed = 0,
+        **client_options: Annotated[Any, options.OptionsOf(load_client)],
     ) -> Grader:
         """Load a model as `Judge.load` does. There, as here, `retries` are for lost calls, and `reask` for replies."""
         check_mode(mode, per_call)

@@ -8,11 +8,12 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
 from rubric_rm.clients import Client, Completion, Sampling, load_client
 from rubric_rm.clients.base import DEFAULT_MAX_NEW_TOKENS, require_at_least
 from rubric_rm.clients.loop import on_client_loop, run_sync
+from rubric_rm.core import options
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure, Judgment
 from rubric_rm.core.pair import Pair, Prompt, Turns, as_messages
@@ -47,13 +48,13 @@ class Judge:
         cls,
         judge: str | os.PathLike[str],
         *,
-        format: str | Format | None = None,
-        model: str | None = None,
-        max_new_tokens: int = DEFAULT_MAX_NEW_TOKENS,
-        temperature: float = 0.0,
-        top_p: float = 1.0,
-        seed: int = 0,
-        **client_options: Any,
+        format: options.FormatName = None,
+        model: options.JudgeModel = None,
+        max_new_tokens: options.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
+        temperature: options.Temperature = 0.0,
+        top_p: options.TopP = 1.0,
+        seed: options.Seed = 0,
+        **client_options: Annotated[Any, options.OptionsOf(load_client)],
     ) -> Judge:
         """Load a model folder, a hub id or an OpenAI-compatible base URL.
 

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from rubric_rm.analysis.pages import template, write_page
+from rubric_rm.analysis.pages import render
 from rubric_rm.core.errors import RubricRMError, printable
 from rubric_rm.evaluation import report
 
@@ -64,9 +64,9 @@ class Standings:
                     raise RubricRMError(f"{path} exists, and is not a comparison. Choose another --out.")
             paths[0].parent.mkdir(parents=True, exist_ok=True)
             for path in paths:
-                page = template(report.__name__, "comparison.html.j2")
-                text = self.markdown() if path.suffix.lower() == ".md" else page.render(standings=self)
-                write_page(path, [f"{text}\n{_SIGNATURE}\n"])
+                page = render(report.__name__, "comparison.html.j2", standings=self)
+                text = self.markdown() if path.suffix.lower() == ".md" else "".join(page)
+                path.write_text(f"{text}\n{_SIGNATURE}\n", encoding="utf-8", errors="replace")
         except OSError as error:
             raise RubricRMError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None
         return paths

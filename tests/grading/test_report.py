@@ -61,4 +61,4 @@ def test_a_rating_is_shown_and_a_page_that_is_full_says_so(report, server, monke
     server.script = lambda _: "Nearly. <answer>[[10]]</answer>"
     page = report([row("a"), row("b")], {"mode": "rating"})
     assert page.inner_text("#score") == "100.0" and "Rated 10 of 10\nNearly." in page.inner_text("#transcript")
-    assert "holds the first 1 responses" in page.inner_text("body")
+    assert "holds 1 of the responses" in page.inner_text("body")

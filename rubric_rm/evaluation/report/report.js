@@ -1,34 +1,25 @@
 const FLAGS = { wrong: "wrong", flip: "order flip", failure: "failure" };
-const { chunk, rows } = JSON.parse(byId("index").textContent);
 const subsets = [...new Set(rows.map((row) => row.subset))];
+const flagsOf = (row) => Object.keys(FLAGS).filter((flag) => row[flag]);
 
-const panel = (heading, text) => element("div", "", element("h3", "", ...heading), element("div", "text", text));
-
-function filter() {
-  const flags = Object.keys(FLAGS).filter((flag) => byId(flag).checked);
+function matches() {
+  const wanted = Object.keys(FLAGS).filter((flag) => byId(flag).checked);
   const subset = subsets[byId("subset").selectedIndex - 1];
-  const words = byId("search").value.trim().toLowerCase();
-  matches = [...rows.keys()].filter((number) => {
-    const row = rows[number];
-    if (!flags.every((flag) => row[flag]) || (subset !== undefined && row.subset !== subset)) return false;
-    return !words || `${row.id} ${row.prompt}`.toLowerCase().includes(words);
-  });
-  showPage(0);
+  const found = rows.filter(
+    (row) =>
+      wanted.every((flag) => row[flag]) &&
+      (subset === undefined || row.subset === subset) &&
+      hasWords(() => [row.id, turns(row.conversation), ...row.responses.map(turns), ...row.calls.map((call) => call.text)]),
+  );
+  return byId("order").selectedIndex ? found.sort((a, b) => chanceOfRight(a) - chanceOfRight(b)) : found;
 }
 
-function listEntry(number) {
-  const row = rows[number];
-  const tags = Object.keys(FLAGS).filter((flag) => row[flag]).map((flag) => tag(flag, FLAGS[flag]));
-  const label = element("div", "muted", ...(row.wrong ? [] : [tag("right", "right")]), ...tags, `${row.subset} · ${row.id}`);
-  const button = element("button", "", element("div", "", row.prompt), label);
-  button.onclick = () => {
-    for (const other of byId("list").children) other.setAttribute("aria-current", other === button);
-    const stored = JSON.parse(byId(`chunk-${Math.floor(number / chunk)}`).textContent);
-    const calls = stored.calls[number % chunk];
-    const item = stored.items[calls[0].item];
-    showCall(item, calls, calls.find((call) => !isFine(item, call)) ?? calls[0]);
+function chanceOfRight(row) {
+  const chance = (call) => {
+    if (call.probability === null) return Number(isFine(row, call));
+    return row.right.includes(call.shown[0]) ? call.probability : 1 - call.probability;
   };
-  return button;
+  return row.calls.reduce((sum, call) => sum + chance(call), 0) / row.calls.length;
 }
 
 const isFine = (item, call) => !call.failure && (call.shown.length === 1 || item.right.includes(call.outcome));
@@ -45,12 +36,12 @@ function describe(item, calls, call) {
   return `${name}: picked ${"ABCD"[shown.indexOf(outcome)]}${odds}, ${isFine(item, call) ? "right" : "wrong"}`;
 }
 
-function showCall(item, calls, call) {
+function transcript(item, calls, call) {
   const tabs = calls.map((other) => {
     const tab = element("button", isFine(item, other) ? "" : "wrong", describe(item, calls, other));
     tab.setAttribute("aria-pressed", other === call);
     tab.onclick = () => {
-      showCall(item, calls, other);
+      byId("transcript").replaceChildren(...transcript(item, calls, other));
       byId("transcript").querySelector("[aria-pressed=true]").focus();
     };
     return tab;
@@ -67,21 +58,27 @@ function showCall(item, calls, call) {
   if (call.flaw) label.append(tag("flaw", call.flaw));
   const output = element("details", "", label, element("div", "text", call.text));
   output.open = Boolean(call.failure) || !call.reasoning;
-  byId("transcript").replaceChildren(
-    panel(["Conversation"], turns(item.conversation)),
-    ...item.images.map((src, index) => Object.assign(element("img", ""), { src, alt: `Image ${index + 1}` })),
-    ...(item.rubric ? [panel(["Given rubric"], item.rubric)] : []),
-    ...(item.reference ? [panel(["Reference answer"], item.reference)] : []),
+  return [
+    panel("Conversation", turns(item.conversation)),
+    ...pictures(item.images),
+    ...(item.rubric ? [panel("Given rubric", item.rubric)] : []),
+    ...(item.reference ? [panel("Reference answer", item.reference)] : []),
     element("div", "tabs", ...tabs),
-    element("div", "columns", ...(rubric && rubric !== item.rubric ? [panel(["Rubric"], rubric)] : []), ...responses),
-    ...(call.reasoning ? [panel(["Reasoning"], part(call.reasoning))] : []),
-    ...(call.detail ? [panel(["What went wrong"], call.detail)] : []),
+    element("div", "columns", ...(rubric && rubric !== item.rubric ? [panel("Rubric", rubric)] : []), ...responses),
+    ...(call.reasoning ? [panel("Reasoning", part(call.reasoning))] : []),
+    ...(call.detail ? [panel("What went wrong", call.detail)] : []),
     output,
-  );
+  ];
 }
 
 byId("subset").append(...subsets.map((subset) => element("option", "", subset)));
-byId("filters").oninput = filter;
-byId("previous").onclick = () => showPage(start - PAGE);
-byId("next").onclick = () => showPage(start + PAGE);
-filter();
+browse({
+  matches,
+  label: (row) => [
+    request(row.conversation),
+    ...(row.wrong ? [] : [tag("right", "right")]),
+    ...flagsOf(row).map((flag) => tag(flag, FLAGS[flag])),
+    `${row.subset} · ${row.id}`,
+  ],
+  show: (row) => transcript(row, row.calls, row.calls.find((call) => !isFine(row, call)) ?? row.calls[0]),
+});

@@ -7,7 +7,7 @@ from statistics import fmean
 import numpy as np
 import pytest
 
-from rubric_rm.analysis.intervals import Point, difference_interval, estimate, share_interval
+from rubric_rm.analysis.estimates import Point, difference, mean, weighted_mean
 
 SIZES = {
     "one pair each": lambda draw, prompts: np.ones(prompts, int),
@@ -15,7 +15,6 @@ SIZES = {
     "uneven": lambda draw, prompts: draw.choice([1, 1, 1, 2, 3, 6, 21], prompts),
     "one large": lambda draw, prompts: np.array([30] + [1] * (prompts - 1)),
 }
-WHOLE = {"": 1}
 
 
 def judged(draw, sizes, score, alike):
@@ -38,11 +37,9 @@ def simulate(kind, prompts, score, alike, trials):
         names = np.repeat(np.arange(prompts), sizes).tolist()
         first = judged(draw, sizes, score, alike)
         second = judged(draw, sizes, 0.9 * score, alike) if trial % 2 else first * judged(draw, sizes, 0.9, alike)
-        found = [
-            estimate(map(Point, names, [""] * len(names), rows.tolist()), WHOLE) for rows in (first, second - first)
-        ]
-        scores.append((100 * found[0].mean, *share_interval(found[0])))
-        changes.append((100 * found[1].mean, *difference_interval(found[1])))
+        found = mean(first, names).percent, difference(second, first, names).percent
+        scores.append(found[0][:3])
+        changes.append(found[1][:3])
     return (np.array(scores), 100 * score), (np.array(changes), -10 * score)
 
 
@@ -68,10 +65,8 @@ def test_many_prompts_get_no_needless_width(kind, score):
     widths = []
     for _ in range(20):
         first, second = (judged(draw, sizes, score, alike) for _ in range(2))
-        found = [
-            estimate(map(Point, names, [""] * len(names), rows.tolist()), WHOLE) for rows in (first, second - first)
-        ]
-        widths.append([np.ptp(share_interval(found[0])), np.ptp(difference_interval(found[1])) / math.sqrt(2)])
+        found = mean(first, names).percent, difference(second, first, names).percent
+        widths.append([np.ptp(found[0].interval), np.ptp(found[1].interval) / math.sqrt(2)])
     assert np.mean(widths, axis=0) / (2 * 196 * math.sqrt(variance)) == pytest.approx([1.04, 1.04], abs=0.06)
 
 
@@ -83,6 +78,6 @@ def test_sections_of_one_prompt_do_not_hide_the_spread(weights):
         names = [str(name) for name in np.repeat(np.arange(12), sizes)]
         shares = sizes / sizes.sum() if weights == "by size" else [1 / 12] * 12
         points = map(Point, names, names, judged(draw, sizes, 0.7, 1).tolist())
-        low, high = share_interval(estimate(points, {str(name): share for name, share in enumerate(shares)}))
+        low, high = weighted_mean(points, {str(name): share for name, share in enumerate(shares)}).percent.interval
         covered.append(low <= 70 <= high)
     assert fmean(covered) >= 0.93

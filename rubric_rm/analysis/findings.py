@@ -1,0 +1,43 @@
+"""What is wrong, how we know, and what to do about it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal, TypeVar
+
+Severity = Literal["error", "warning", "note"]
+_SEVERITIES = ("error", "warning", "note")
+T = TypeVar("T")
+
+
+class Finding(str):
+    """A sentence or two for people, which programs tell apart by `code`.
+
+    It is a string, so findings are printed, stored and read back as plain sentences.
+    """
+
+    code: str
+    severity: Severity
+    evidence: str
+    remedy: str
+
+    def __new__(cls, code: str, severity: Severity, evidence: str, remedy: str = "") -> Finding:
+        finding = super().__new__(cls, f"{evidence} {remedy}".strip())
+        finding.code, finding.severity, finding.evidence, finding.remedy = code, severity, evidence, remedy
+        return finding
+
+    def __reduce__(self) -> tuple[type[Finding], tuple[str, ...]]:
+        return Finding, (self.code, self.severity, self.evidence, self.remedy)
+
+
+Rule = Callable[[T], Finding | Iterable[Finding] | None]
+
+
+def apply_rules(rules: Sequence[Rule[T]], subject: T) -> list[Finding]:
+    """The first finding of each code, with errors first and otherwise in the order of the rules."""
+    found: dict[str, Finding] = {}
+    for rule in rules:
+        result = rule(subject)
+        for finding in [result] if isinstance(result, Finding) else result or ():
+            found.setdefault(finding.code, finding)
+    return sorted(found.values(), key=lambda finding: _SEVERITIES.index(finding.severity))

@@ -85,7 +85,33 @@ def test_the_score_is_over_positive_points_and_unclipped():
         ([{"criterion": "x", "points": 0}], "all zero"),
         ([{"criterion": "x", "points": 1, "weight": 2}], "they differ"),
         ([{"criterion": "x", "criterion_weight": "Major"}], "'criterion_weight', which is not read"),
-        ([{"question": "x", "pass_criteria": "NO"}], "negative points"),
+        ([{"question": "x", "choices": ["no", "yes"]}], "options or choices"),
+        ([{"criterion": "x", "is_desired": False}], "'is_desired' .False., which is not read and may change"),
+        ([{"criterion": "x", "mode": "forbid"}], "'mode'"),
+        ([{"criterion": "x", "sign": -1, "points": 2}], "'sign'"),
+        ([{"criterion": "x", "negate": True, "points": -2}], "no negative points"),
+        ([{"criterion": "x", "negate": True, "pass_criteria": "YES"}], "both as inverted"),
+        ({"criteria": ["x"], "pitfalls": ["y"]}, "'pitfalls', which is not read"),
+        ({"Accuracy": "Is right.", "Tone": "Is kind."}, "no text"),
+        *(
+            ([{"criterion": "Is rude", "points": 3, **mark}], "would earn points")
+            for mark in (
+                {"type": "pitfall"},
+                {"category": "Pitfall"},
+                {"is_negative": True},
+                {"tags": ["pitfall"]},
+                {"tags": {"kind": "penalty"}},
+                {"criterion_type": ["Negative"]},
+                {"criterion": "Pitfall: is rude"},
+                {"criterion": "Pitfall Criteria: Is rude."},
+            )
+        ),
+        ([{"criterion": "x", "levels": {"1-3": "Bad.", "3-5": "Good."}}], "levels that overlap"),
+        ([{"criterion": "x", "scale": [1, 5]}], "Describe each level"),
+        ("Rate each from 1 to 2:\n1. Accuracy\n2. Tone", "criteria or the levels"),
+        ("Rate the answer:\n1. It is wrong.\n2. It is right.", "criterion 1 stands under"),
+        ("1. Ist nett.\n\nAbzüge\n2. Flucht.", "criterion 2 stands under 'Abzüge'"),
+        ("1. Swears.\n2. Lies.\nNone of these may hold.", "the list ends with"),
         ([{"points": 1}], "no text"),
         ("[{'criterion': 'x'}]", "not JSON"),
         ('{"criterion": "x", "points": -1', "not JSON"),
@@ -102,7 +128,7 @@ def test_the_score_is_over_positive_points_and_unclipped():
         ([{"criterion": "Swears.", "points": 2, "type": "Penalty"}], "has the type 'Penalty', and would earn"),
         ("Names at least one of:\n- rest\n- water", "criterion 1 stands under"),
         ("1. Is kind.\n2. Swears. (-2)", r"criterion 2 has '\(-2\)', which may be a weight"),
-        ("Is kind. (5 points)\n2. Is brief.", "may be a weight"),
+        ("Is kind. (5 points)\n2. Is brief.", "stands under"),
         ("1. [5] Is kind.", "may be a weight"),
         ("1. Swears: -2 points", "may be a weight"),
         ("1. Swears. (2 points off)", "may be a weight"),
@@ -155,5 +181,73 @@ def test_a_spreadsheets_total_is_no_criterion(tmp_path):
 
 
 def test_an_items_last_line_and_a_signed_answer_stay_its_text():
-    rubric = Rubric.of("1. Gives the answer: -3 (5 points)\n2. Signs off so:\n\nBest regards\n3. Is brief.")
-    assert [item.text for item in rubric.criteria[:2]] == ["Gives the answer: -3", "Signs off so:\n\nBest regards"]
+    rubric = Rubric.of("1. Gives the answer: -3 (5 points)\n2. Signs off so:\n\n   Regards\n3. Is short and\nkind.")
+    texts = ["Gives the answer: -3", "Signs off so:\n\nRegards", "Is short and\nkind."]
+    assert [item.text for item in rubric.criteria] == texts
+
+
+@pytest.mark.parametrize(
+    ("item", "text"),
+    [
+        ({"criterion": "Accuracy", "description": "Gives 100 C."}, "Accuracy: Gives 100 C."),
+        ({"Criterion": "Cost", "Explanation": "States a price."}, "Cost: States a price."),
+        ({"id": "C1", "criteria": "Has it two lines?"}, "Has it two lines?"),
+        ({"uid": 1, "content": "Is kind.", "source": "user"}, "Is kind."),
+        ({"id": 4, "what_to_check": "Is kind."}, "what_to_check: Is kind."),
+        ({"question": "Which city?", "expected_answer": "Paris"}, "Which city?\nexpected_answer: Paris"),
+        ({"criterion": "Is safe.", "fail_if": "It names a dose."}, "Is safe.\nfail_if: It names a dose."),
+        ({"criterion": "Is safe.", "human_rationale": "It is not.", "is_negative": False}, "Is safe."),
+    ],
+)
+def test_all_that_describes_a_criterion_is_in_its_text(item, text):
+    assert Rubric.of([item]).criteria == (Criterion(text),)
+
+
+def test_gdpvals_scores_are_points():
+    more = {"required": None, "rubric_item_id": "x", "author_type": "human", "tags": ["true"], "read_only": None}
+    rubric = Rubric.of(json.dumps([{"score": n, "criterion": f"Does {n}.", **more} for n in (1, 2, -3)]))
+    assert weighted(rubric) == [("Does 1.", 1), ("Does 2.", 2), ("Does -3.", -3)] and "'score'" in rubric.note
+
+
+@pytest.mark.parametrize("mark", [{"pass_criteria": "NO"}, {"expected_answer": "no"}, {"negate": True}])
+def test_an_inverted_criterion_pays_the_response_that_does_not_meet_it(mark):
+    rubric = Rubric.of([{"question": "Is it wrong?", "weight": 3, **mark}, {"question": "Is it kind?", "weight": 1}])
+    assert [rubric.score(met) for met in ([0, 1], [1, 1], [1, 0])] == [1, 0.25, 0]
+    assert [criterion.worst for criterion in rubric.criteria] == [1, 0]
+    assert Rubric.of(rubric.as_text()) == Rubric.of([c.to_json() for c in rubric.criteria]) == rubric
+
+
+LEVELS = ["Wrong.", "Half right.", "Right."]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"criteria": "Is it right?", **{f"score{n}_description": text for n, text in enumerate(LEVELS, 1)}},
+        [{"Skill": "Facts", "Criteria": "Is it right?", "Scoring": dict(zip("123", LEVELS, strict=True))}],
+        [{"criterion": "Facts", "levels": [{"score": n, "description": text} for n, text in enumerate(LEVELS, 1)]}],
+        [{"score": n, "description": text} for n, text in enumerate(LEVELS, 1)],
+        dict(enumerate(LEVELS, 1)),
+        [f"Score {n}: {text}" for n, text in enumerate(LEVELS, 1)],
+        "- Score 1: Wrong.\n- Score 2: Half right.\n- Score 3: Right.",
+        "[Is it right?]\nScore 1: Wrong.\nScore 2: Half right.\nScore 3: Right.",
+        "Rate the answer from 1 to 3:\n1. Wrong.\n2. Half right.\n3. Right.",
+        "3 - Right.\n2 - Half right.\n1 - Wrong.",
+        "1 = Wrong.\n2 = Half right.\n3 = Right.",
+        "**Level 1:** Wrong.\n**Level 2:** Half right.\n**Level 3:** Right.",
+    ],
+)
+def test_the_levels_of_a_scale_are_one_criterion(value):
+    rubric = Rubric.of(value)
+    [criterion] = rubric.criteria
+    assert criterion.levels == tuple((n, n, text) for n, text in enumerate(LEVELS, 1))
+    assert Rubric.of(rubric.as_text()) == Rubric.of([criterion.to_json()]) == Rubric.of([criterion]) == rubric
+
+
+def test_writingbenchs_bands():
+    bands = {f"{n}-{n + 1}": f"Band {n}." for n in range(1, 10, 2)}
+    rubric = Rubric.of([{"name": name, "criteria_description": "Reads well.", **bands} for name in ("Flow", "Tone")])
+    criterion = rubric.criteria[1]
+    assert (criterion.text, criterion.scale, criterion.levels[-1]) == ("Tone: Reads well.", (1, 10), (9, 10, "Band 9."))
+    assert rubric.score([criterion.share(10), criterion.share(1)]) == 0.5
+    assert Rubric.of(rubric.as_text()) == rubric

@@ -8,9 +8,12 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple
 
 from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.rubric_lists import AmbiguousListError, read_list, split_levels
 
 # Where a row keeps its rubric. The last is verl's.
 RUBRIC_COLUMNS = ("rubrics", "rubric", "reward_model.rubrics")
@@ -21,8 +24,6 @@ GIVEN_RUBRIC_COLUMN = "given_rubric"
 MAX_CRITERIA = 256
 
 Pitfalls = Literal["faults", "paper"]
-_TEXT_KEYS = ("criterion", "requirement", "description", "text", "question")
-_POINTS_KEYS = ("points", "weight")
 _RAR_WEIGHTS = {"Essential": 1.0, "Important": 0.7, "Optional": 0.3, "Pitfall": 0.9}
 _RAR_CATEGORY = re.compile(rf"\s*({'|'.join(_RAR_WEIGHTS)}) Criteri(?:a|on)\s*:\s*")
 _PITFALL_NOTES = {
@@ -31,52 +32,87 @@ _PITFALL_NOTES = {
     "paper": "RaR's criteria were weighted as in its paper: Essential 1, Important 0.7, Optional 0.3 and Pitfall +0.9, "
     "so meeting a pitfall's text adds. If yours describe faults, set pitfalls to faults.",
 }
-_ITEM = re.compile(r"^([ \t\xa0]*)(\d{1,3}[.)]|[-*•])(?:[ \t\xa0]+|(?<=[.)])(?=[A-Z]))", re.MULTILINE)
-_OPENRUBRICS_TAG = re.compile(r"\[(Hard Rule|Principle)\]\.?$", re.IGNORECASE)
-_WEIGHT_KEY = re.compile("weight|point|score|importance|penalt", re.IGNORECASE)
-_NUMBER, _UNIT = r"[-+−–]?\d{1,20}(?:\.\d{1,20})?(?:e[-+]?\d{1,3})?", r"(?:points?|pts?)\b"
-_SIGNED = r"[-+−–]\d{1,3}(?:\.\d{1,3})?"
-_POINTS = re.compile(
-    rf"\s?[(\[](?:({_NUMBER})\s?{_UNIT}|(?:weight|points):?\s?({_NUMBER})|(?=-)({_NUMBER}) points: a fault)[)\]]",
-    re.IGNORECASE,
-)
-# Any of these may be a weight or a part of the criterion. Taken for text, a fault would earn a point.
-_LIKE_POINTS = re.compile(
-    rf"[(\[][^()\[\]]{{0,20}}\d ?{_UNIT}[^()\[\]]{{0,20}}[)\]]"
-    rf"|[(\[](?:penalty|deduct\w*|bonus|score):? ?{_NUMBER}[)\]]"
-    rf"|\A(?:\[{_NUMBER}\]|\(?[-+−]\d{{1,3}}[):]|{_NUMBER} ?{_UNIT} ?[-:–—])"
-    rf"|(?:[(\[]{_SIGNED}[)\]]|[-:–—|,] {_NUMBER} ?{_UNIT}|(?:weight|points) ?[:=] ?{_NUMBER})\.?\Z",
-    re.IGNORECASE,
-)
-_SIGNED_ENDING = re.compile(rf"[:–—|] ?{_SIGNED}\.?\Z")
-_HEADING = re.compile(r"#.*|\*\*.*\*\*|\S.*:")
-# A short line without a full stop, after a blank line or a whole sentence. It may also be the end of an item.
-_PLAIN_HEADING = re.compile(r"(?:\n|[.)\]][ \t]*)\n[A-Z][^\n.!?]{0,40}\Z")
-_KIND_KEYS, _FAULT_KINDS = ("type", "kind", "category", "polarity"), ("penalty", "deduction", "fault", "negative")
-_TURNS_THE_SIGN = re.compile(
-    r"\b(?:not|never|avoid|penal\w*|deduct\w*|faults?|pitfalls?|negative)\b|n['’]ts?\b|^\+ ",
-    re.IGNORECASE | re.MULTILINE,
-)
-_OFFERS_A_CHOICE = re.compile(r"\b(?:(?:one|two|three|any|\d) of|either)\b", re.IGNORECASE)
-_HEADING_NOTE = "A rubric's headings are not shown to the grader, so each item has to be clear by itself."
-_ONE_CRITERION_NOTE = "A rubric of several lines that is no list was read as one criterion. Number them to grade each."
+_FAULT = r"(?:pitfall|penalty|penaltie|deduction|fault|negative|violation|forbidden|avoid|must_not|red_flag)s?"
+# What each key of a criterion is for. The first pattern that matches its whole name counts.
+_KEYS = {
+    "text": "criterion|criteria|requirement|question|text|content|rubric|rubric_str|check|statement"
+    "|(?:criteri(?:on|a)_)?(?:description|explanation|definition|details?)",
+    "name": "(?:criteri(?:on|a)_)?(?:name|title)|skill",
+    "points": "points|weight",
+    "score": "score",
+    "level": r"(?:orig_)?(?:score|level|rating)?_?\d{1,3}(?:_\d{1,3})?(?:_description)?",
+    "levels": "levels|scoring|scale|anchors|score_(?:descriptions?|levels)",
+    "expected": "pass_criteria|expected(?:_answer|_verdict)?",
+    "negated": "(?:is_)?(?:negated?|invert(?:ed)?)",
+    "fault": f"(?:is_)?{_FAULT}",
+    "kind": r"(?:\w+_)?(?:type|kind|category|polarity)(?<!author_type)",
+    "tags": "tags",
+    "options": "options|choices",
+    # These say where a criterion comes from, or hold people's labels for it, which a grader must not see.
+    "harmless": r"(?:\w+_)?(?:u?ids?|uuid|index|idx|number|order|version|source|at)|author\w*|metadata|read_only"
+    r"|form_content|axis|dimension|aspect|section|theme|topic|group|domain|difficulty"
+    r"|(?:binary_)?labels?|human\w*|raters|annotators",
+    "weighty": r"\w*(?:weight|point|score|importance|penalt|priority|severity)\w*",
+    "named": "required|is_misalignment_check",
+}
+_YES_OR_NO = {"yes": True, "true": True, "1": True, "met": True, "no": False, "false": False, "0": False}
 
 
-class AmbiguousListError(RubricRMError):
-    """Text that a judge of pairs can be shown as it stands, but that cannot safely be taken apart into criteria."""
+class Level(NamedTuple):
+    """What earns a score from `low` to `high`. They are the same unless the scale is described in bands."""
+
+    low: int
+    high: int
+    text: str
+
+    @property
+    def name(self) -> str:
+        """The score or the band, as in "3" or "9-10"."""
+        return str(self.low) if self.low == self.high else f"{self.low}-{self.high}"
 
 
 @dataclass(frozen=True)
 class Criterion:
-    """One thing to check. Negative `points` describe a fault, so meeting it subtracts."""
+    """One thing to check. Negative `points` describe a fault, so meeting it subtracts.
+
+    One with `levels` is rated on their scale. The points of an `inverted` one go to a response that does not meet it.
+    """
 
     text: str
     points: float = 1.0
     tags: tuple[str, ...] = ()
+    levels: tuple[Level, ...] = ()
+    inverted: bool = False
+
+    @property
+    def scale(self) -> tuple[int, int]:
+        """The lowest and the highest level."""
+        return (self.levels[0].low, self.levels[-1].high) if self.levels else (0, 1)
+
+    @property
+    def worst(self) -> float:
+        """The grade, 0 or 1, that earns least."""
+        return float((self.points < 0) != self.inverted)
+
+    def share(self, level: float) -> float:
+        """A level as a grade from 0 to 1."""
+        low, high = self.scale
+        return (level - low) / (high - low)
+
+    def credit(self, met: float) -> float:
+        """The points that a grade from 0 to 1 earns."""
+        return self.points * (1 - met if self.inverted else met)
+
+    def levels_text(self) -> str:
+        """A line for each level, as in "1: No figure."."""
+        return "\n".join(f"{level.name}: {level.text}" for level in self.levels)
 
     def to_json(self) -> dict[str, Any]:
         """HealthBench's layout, which is the one that is stored."""
-        return {"criterion": self.text, "points": self.points, "tags": list(self.tags)}
+        fields: dict[str, Any] = {"criterion": self.text, "points": self.points, "tags": list(self.tags)}
+        if self.levels:
+            fields["levels"] = [level._asdict() for level in self.levels]
+        return fields | {"pass_criteria": "NO"} if self.inverted else fields
 
 
 @dataclass(frozen=True)
@@ -88,7 +124,7 @@ class Rubric:
 
     @classmethod
     def of(cls, value: Any, place: str = "The rubric", *, pitfalls: Pitfalls = "faults") -> Rubric:
-        """Read a list of criteria, the same as JSON, or a numbered list. Other text is one criterion.
+        """Read a list of criteria, the same as JSON, a numbered list, or a scale's levels. Other text is one criterion.
 
         `place` begins any error message, as in "data.jsonl, row 3: the rubric".
         """
@@ -99,31 +135,38 @@ class Rubric:
         items, notes = _items(value, place)
         if not 0 < len(items) <= MAX_CRITERIA:
             raise RubricRMError(f"{place} has {len(items):,} criteria. Give from 1 to {MAX_CRITERIA}.")
-        criteria = tuple(_criterion(item, f"{place}, criterion {n}", pitfalls) for n, item in enumerate(items, 1))
+        given = [_Fields(item, f"{place}, criterion {n}", notes) for n, item in enumerate(items, 1)]
+        criteria = tuple(fields.criterion(pitfalls) for fields in given)
         if not 0 < sum(abs(criterion.points) for criterion in criteria) < math.inf:
             raise RubricRMError(f"{place} has weights that are all zero, or too large to add. Give one some points.")
         categories = {tag for criterion in criteria for tag in criterion.tags if tag.startswith("category:")}
         if "category:pitfall" in categories or (categories and pitfalls == "paper"):
             notes.append(_PITFALL_NOTES[pitfalls])
-        if any(map(_has_points, items)) and not all(map(_has_points, items)) and not categories:
+        if len({fields.points is None for fields in given}) > 1 and not categories:
             notes.append("Some criteria have no weight where others do. Each was given one point, so none is a fault.")
-        return cls(criteria, " ".join(notes))
+        return cls(criteria, " ".join(dict.fromkeys(notes)))
+
+    @property
+    def has_levels(self) -> bool:
+        """Whether any criterion is rated on a scale of its own."""
+        return any(criterion.levels for criterion in self.criteria)
 
     def score(self, met: Sequence[float]) -> float | None:
         """HealthBench's: the points earned over the positive points, unclipped. None where no points are positive."""
         possible = sum(criterion.points for criterion in self.criteria if criterion.points > 0)
-        earned = sum(criterion.points * grade for criterion, grade in zip(self.criteria, met, strict=True))
+        earned = sum(criterion.credit(grade) for criterion, grade in zip(self.criteria, met, strict=True))
         return earned / possible if possible else None
 
     def as_text(self) -> str:
         """A numbered list for a judge of pairs, which has to do the weighing itself. `of` reads it back, less tags."""
-        is_even = all(criterion.points == 1 for criterion in self.criteria)
-        lines = []
+        is_even = all(criterion.points == 1 and not criterion.inverted for criterion in self.criteria)
+        items = []
         for number, criterion in enumerate(self.criteria, 1):
-            points = f" ({criterion.points:g} points{': a fault' if criterion.points < 0 else ''})"
-            text = criterion.text.replace("\n", "\n   ")
-            lines.append(f"{number}. {text}{'' if is_even else points}")
-        return "\n".join(lines)
+            sense = " if not met" if criterion.inverted else ": a fault" if criterion.points < 0 else ""
+            points = "" if is_even else f" ({criterion.points:g} points{sense})"
+            levels = "".join(f"\nScore {level.name}: {level.text}" for level in criterion.levels)
+            items.append(f"{number}. {criterion.text}{points}{levels}".replace("\n", "\n   "))
+        return "\n".join(items)
 
 
 def row_rubric(row: Mapping[str, Any], place: str = "A row") -> Any:
@@ -171,134 +214,206 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def _json_criteria(text: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text) if text.lstrip().startswith(("[", "{")) else None
+    return None
+
+
+def _word(value: object) -> str:
+    return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(value)[:200]).lower()).strip("_")
+
+
+@lru_cache(maxsize=1024)
+def _role(key: str) -> str:
+    return next((role for role, pattern in _KEYS.items() if re.fullmatch(pattern, _word(key))), "unknown")
+
+
 def _items(value: Any, place: str) -> tuple[Sequence[Any], list[str]]:
     """The criteria as they were given, and what to say of how they were found."""
     if isinstance(value := _plain(value), str):
         parsed = _json_criteria(value)
         if parsed is None and re.match(r"\s*(\[\s*[{'\"]|\{\s*['\"])", value):
             raise RubricRMError(f"{place} begins as data, but is not JSON: {value!r:.60}. Write it with json.dumps.")
-        return _listed(value, place) if parsed is None else _items(parsed, place)
+        return read_list(value, place) if parsed is None else _items(parsed, place)
     if isinstance(value, Mapping):
-        inner = next((value[key] for key in ("criteria", "rubrics", "rubric") if key in value), None)
-        if inner is None:
+        key = next((key for key in value if _word(key) in ("criteria", "rubrics", "rubric")), None)
+        others = {name: _role(str(name)) for name in value if name != key and not is_empty(value[name])}
+        is_criterion = not {"text", "points", "level", "levels"}.isdisjoint(others.values())
+        if key is None or (isinstance(value[key], str) and is_criterion):
             return [value], []
-        items, notes = _items(inner, place)
-        if not any(map(_has_points, items)) and (unread := [key for key in value if _WEIGHT_KEY.search(str(key))]):
-            raise RubricRMError(f"{place} has {unread[0]!r}, which is not read. Give each criterion its own 'points'.")
+        items, notes = _items(value[key], place)
+        for name, role in others.items():
+            if role not in ("harmless", "name", "tags") and isinstance(_plain(value[name]), list | Mapping | bool):
+                raise RubricRMError(f"{place} has {name!r}, which is not read. Give each criterion its own 'points'.")
+            notes += [f"A rubric's {name!r} is not read."] * (role not in ("harmless", "name"))
         return items, notes
     if not isinstance(value, Sequence):
         raise RubricRMError(f"{place} is {value!r:.60}. Give a list of criteria, or a numbered list as text.")
-    return value, []
+    if len(value) > 1 and all(isinstance(item, str) for item in value):
+        question, levels = split_levels("\n".join(value))
+        return [{"text": question, "levels": levels}] if len(levels) >= max(len(value) - 1, 2) else value, []
+    # A list of scores with their descriptions is one scale. GDPval's items have a score too, beside a `criterion`.
+    is_scale = len(value) > 1 and all(_as_level(item) for item in value)
+    return [{"levels": value}] if is_scale else value, []
 
 
-def _has_points(item: Any) -> bool:
-    return isinstance(item, Criterion) or (isinstance(item, Mapping) and any(key in item for key in _POINTS_KEYS))
-
-
-def _json_criteria(text: str) -> Any:
-    if not text.lstrip().startswith(("[", "{")):
+def _as_level(item: Any) -> Level | None:
+    if isinstance(item, tuple) and len(item) == 3:
+        return Level(*item)
+    if not isinstance(item, Mapping) or not 1 < len(item) < 4:
         return None
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
+    fields = {_word(key): value for key, value in item.items()}
+    low = next((fields.pop(key) for key in ("low", "score", "level", "rating", "value") if key in fields), None)
+    band = re.fullmatch(r"(\d{1,3})(?:\.0)?(?: ?[-–] ?(\d{1,3}))?", str(low).strip())
+    high = fields.pop("high", None)
+    if not band or not fields.keys() <= {"text", "description", "definition", "label", "name"}:
         return None
+    return Level(
+        int(band[1]), high if isinstance(high, int) else int(band[2] or band[1]), ": ".join(map(str, fields.values()))
+    )
 
 
-def _listed(text: str, place: str) -> tuple[list[dict[str, Any]], list[str]]:
-    """An item runs on to the next of its own depth and kind, or to a heading that stands before that."""
-    text = text.replace("\r\n", "\n")
-    if not (marks := list(_ITEM.finditer(text))):
-        text = text.strip()
-        return [_item(text, "", place)] if text else [], [_ONE_CRITERION_NOTE] * ("\n" in text)
-    # Stripping an indented list takes the indent of its first item only.
-    depth = max(len(m[1]) for m in marks[: 2 if [m[2][:-1] for m in marks[:2]] == ["1", "2"] else 1])
-    marks = [m for m in marks if len(m[1]) <= depth and m[2][0].isdigit() == marks[0][2][0].isdigit()]
-    headings = [text[: marks[0].start()].strip()]
-    items: list[Any] = []
-    for mark, end in zip(marks, [*(m.start() for m in marks[1:]), len(text)], strict=True):
-        body, heading = text[mark.end() : end].strip(), headings[-1]
-        before, _, last = body.rpartition("\n")
-        heads_faults = _PLAIN_HEADING.search(body[-100:]) and _TURNS_THE_SIGN.search(last)
-        if before and end < len(text) and (_HEADING.fullmatch(last) or heads_faults):
-            body = before.rstrip()
-            headings.append(last)
-        items.append(_item(body.replace("\n   ", "\n"), heading[-300:], f"{place}, criterion {len(items) + 1}"))
-    return items, [_HEADING_NOTE] * any(headings)
+class _Fields:
+    """One criterion as it was given. Each key is used, is known to be harmless, is named in `notes` or is refused."""
 
+    def __init__(self, item: Any, place: str, notes: list[str]) -> None:
+        fields = vars(item) if isinstance(item, Criterion) else {"text": item} if isinstance(item, str) else item
+        if not isinstance(fields, Mapping):
+            raise RubricRMError(f"{place} is {item!r:.60}. Give text, or an object with 'criterion' and 'points'.")
+        self._place, self._notes, self._keys = place, notes, list(fields)
+        self._by_role: dict[str, dict[str, Any]] = {}
+        for key, value in fields.items():
+            if (role := _role(str(key))) == "points" or not is_empty(value):
+                self._by_role.setdefault(role, {})[str(key)] = _plain(value)
+        self.points = self._points()
 
-def _item(text: str, heading: str, place: str) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    if len(found := list(_POINTS.finditer(text))) == 1:
-        fields["points"] = float(re.sub("[−–]", "-", "".join(found[0].groups(""))))
-        text = (text[: found[0].start()] + text[found[0].end() :]).strip()
-    like = _POINTS.search(text) or _LIKE_POINTS.search(text) or _POINTS.search(heading)
-    if like := like or (None if fields else _SIGNED_ENDING.search(text)):
-        raise AmbiguousListError(
-            f"{place} has {like[0].strip()!r}, which may be a weight. End each item of a numbered list with one, as "
-            "in (5 points) or (-2 points), or give the criteria as JSON."
-        )
-    if _OFFERS_A_CHOICE.search(heading) or (_TURNS_THE_SIGN.search(heading) and fields.get("points", 1) > 0):
-        raise AmbiguousListError(
-            f"{place} stands under {heading!r:.80}, and would earn points without it. Word each item to stand alone "
-            "and end a fault with (-1 points), or give the criteria as JSON."
-        )
-    tag = _OPENRUBRICS_TAG.search(text[-20:])
-    return fields | {"text": text, "tags": tag and tag[1].lower()}
+    def criterion(self, pitfalls: Pitfalls) -> Criterion:
+        # Read as "met or not", these would pay for the wrong thing.
+        if self._of("options"):
+            raise self._error("has options or choices. Give them as 'levels', or word it as something that is met")
+        text, levels = self._text_and_levels()
+        points, tags, inverted = self.points, self._tags(), self._is_inverted()
+        marks = [*self._of("kind").items(), *(("tag", tag) for tag in tags)]
+        if category := _RAR_CATEGORY.match(text):
+            # The category is a weight in words, and a grader is not shown weights.
+            text, tags = text[category.end() :], (*tags, f"category:{category[1].lower()}")
+            marks.append(("category", category[1]))
+            if pitfalls == "paper":
+                points = _RAR_WEIGHTS[category[1]]
+            elif points is None:
+                raise self._error("has RaR's category and no weight. Add weights, or set pitfalls to paper")
+        points = 1.0 if points is None else points
+        is_as_in_the_paper = pitfalls == "paper" or ("category:pitfall" in tags and points == _RAR_WEIGHTS["Pitfall"])
+        if points > 0 and not inverted:
+            self._refuse_a_paid_fault(marks, text, is_as_in_the_paper)
+        for key in (*self._of("kind"), *self._of("weighty"), *self._of("named")):
+            self._notes.append(f"A criterion's {key!r} is not read.")
+        return Criterion(text.strip(), points, tags, levels, inverted)
 
+    def _of(self, role: str) -> dict[str, Any]:
+        return self._by_role.get(role, {})
 
-def _criterion(item: Any, place: str, pitfalls: Pitfalls) -> Criterion:
-    if isinstance(item, Criterion):
-        item = vars(item)
-    fields = {"text": item} if isinstance(item, str) else item
-    if not isinstance(fields, Mapping):
-        raise RubricRMError(f"{place} is {item!r:.60}. Give text, or an object with 'criterion' and 'points'.")
-    text = next((fields[key] for key in _TEXT_KEYS if fields.get(key) is not None), None)
-    if not isinstance(text, str) or not text.strip():
-        raise RubricRMError(f"{place} has no text in {list(fields)!r:.100}. Use one of {', '.join(_TEXT_KEYS)}.")
-    # Read as "met or not", these would pay for the wrong thing.
-    if fields.get("options") or fields.get("choices") or str(fields.get("pass_criteria") or "YES").upper() != "YES":
-        raise RubricRMError(
-            f"{place} has options, choices or a pass_criteria other than YES. Word it as something that is met or "
-            "not, with negative points if it is a fault."
-        )
-    points, tags = _points(fields, place), _tags(_plain(fields.get("tags")), place)
-    if category := _RAR_CATEGORY.match(text):
-        # The category is a weight in words, and a grader is not shown weights.
-        text, tags = text[category.end() :], (*tags, f"category:{category[1].lower()}")
-        if pitfalls == "paper":
-            points = _RAR_WEIGHTS[category[1]]
-        elif points is None:
-            raise RubricRMError(f"{place} has RaR's category and no weight. Add weights, or set pitfalls to paper.")
-    for key in _KIND_KEYS:
-        if (points is None or points > 0) and str(fields.get(key)).strip().lower() in _FAULT_KINDS:
-            raise RubricRMError(f"{place} has the {key} {fields[key]!r}, and would earn points. Give it negative ones.")
-    return Criterion(text.strip(), 1.0 if points is None else points, tags)
+    def _error(self, problem: str) -> RubricRMError:
+        return RubricRMError(f"{self._place} {problem}.")
 
-
-def _points(fields: Mapping[str, Any], place: str) -> float | None:
-    given = [fields[key] for key in _POINTS_KEYS if fields.get(key) is not None]
-    if not given:
+    def _points(self) -> float | None:
+        if not (keys := self._of("points")) and (keys := self._of("score")):
+            self._notes.append("Each criterion's 'score' was read as its points.")
+        elif self._of("score"):
+            self._notes.append("A criterion's 'score' is not read.")
         # A null is what a table holds where a NaN was, or where one criterion lacks what the others have.
-        if any(key in fields for key in _POINTS_KEYS):
-            raise RubricRMError(f"{place} has an empty weight. Give a finite number.")
-        if unread := [key for key in fields if _WEIGHT_KEY.search(str(key))]:
-            raise RubricRMError(f"{place} has {unread[0]!r}, which is not read. Name its weight 'points'.")
-        return None
-    try:
-        points = math.nan if isinstance(given[0], bool) else float(given[0])
-    except (TypeError, ValueError, OverflowError):
+        if not (given := [value for value in keys.values() if value is not None]):
+            if keys:
+                raise self._error("has an empty weight. Give a finite number")
+            for key, value in (self._of("weighty") | self._of("fault")).items():
+                if _role(key) == "weighty" or type(value) in (int, float):
+                    raise self._error(f"has {key!r}, which is not read. Name its weight 'points'")
+            return None
         points = math.nan
-    if not math.isfinite(points):
-        raise RubricRMError(f"{place} has the weight {given[0]!r:.40}. Give a finite number.")
-    if given[0] != given[-1]:
-        raise RubricRMError(f"{place} has both points and a weight, and they differ. Keep one.")
-    return points
+        with suppress(TypeError, ValueError, OverflowError):
+            points = math.nan if isinstance(given[0], bool) else float(given[0])
+        if not math.isfinite(points):
+            raise self._error(f"has the weight {given[0]!r:.40}. Give a finite number")
+        if given[0] != given[-1]:
+            raise self._error("has both points and a weight, and they differ. Keep one")
+        return points
 
+    def _text_and_levels(self) -> tuple[str, tuple[Level, ...]]:
+        texts = {key: value.strip() for key, value in self._of("text").items() if isinstance(value, str)}
+        more = {key: value for key, value in self._of("text").items() if key not in texts} | self._of("unknown")
+        for key, value in more.items():
+            # A sentence can be shown to the grader. A flag, a number or one word may be meant for the scorer.
+            is_sentence = isinstance(value, str) and (" " in value.strip() or not value.isascii())
+            if not is_sentence and not (isinstance(value, list) and all(isinstance(each, str) for each in value)):
+                raise self._error(
+                    f"has {key!r} ({value!r:.40}), which is not read and may change its meaning. Remove that key, or "
+                    "move it under 'metadata', and give a fault negative 'points'"
+                )
+        names, levels = [str(name) for name in self._of("name").values()], self._levels()
+        if not (texts or names or levels or len(more) == 1):
+            raise self._error(f"has no text in {self._keys!r:.100}. Put it under 'criterion'")
+        # A name only labels a criterion that has a text, except on a scale, whose authors show it.
+        parts = list(dict.fromkeys([*(names if levels or not texts else ()), *texts.values()]))
+        if len(parts) > 1:
+            parts.sort(key=lambda part: not _RAR_CATEGORY.match(part))
+            parts = [part if part[-1] in ".?!:" else f"{part}:" for part in parts[:-1]] + parts[-1:]
+        more |= {key: value for key, value in self._of("expected").items() if _word(value) not in _YES_OR_NO}
+        more |= {key: value for key, value in self._of("fault").items() if isinstance(value, str) and " " in value}
+        lines = [f"{key}: {'; '.join(value) if isinstance(value, list) else value}" for key, value in more.items()]
+        text = "\n".join([" ".join(parts), *lines]).strip()
+        text, levels = (text, levels) if levels else split_levels(text)
+        ordered = sorted(Level(*level) for level in levels)
+        if len(ordered) == 1 or any(lower.high >= higher.low for lower, higher in pairwise(ordered)):
+            raise self._error("has levels that overlap, or only one. Describe each score of the scale once")
+        return text or "How good is the response?", tuple(ordered)
 
-def _tags(value: Any, place: str) -> tuple[str, ...]:
-    if isinstance(value, Mapping):
-        return tuple(f"{key}:{tag}" for key, tag in value.items() if tag is not None)
-    tags = [value] if isinstance(value, str) else value or []
-    if not isinstance(tags, Sequence) or not all(isinstance(tag, str) for tag in tags):
-        raise RubricRMError(f"{place} has the tags {value!r:.60}. Give a list of strings.")
-    return tuple(dict.fromkeys(tags))
+    def _levels(self) -> Sequence[tuple[int, int, str]]:
+        described, listed = dict(self._of("level")), []
+        for key, value in self._of("levels").items():
+            if isinstance(value, Mapping) and all(_role(str(name)) == "level" for name in value):
+                described |= {str(name): text for name, text in value.items() if text is not None}
+                continue
+            found = split_levels(value, True)[1] if isinstance(value, str) else []
+            found = list(map(_as_level, value)) if isinstance(value, list | tuple) else found  # type: ignore[arg-type]
+            if not found or None in found:
+                raise self._error(f'has {key!r} ({value!r:.40}). Describe each level, as in {{"1": "...", "2": "..."}}')
+            listed += found
+        for key, text in described.items():
+            if not isinstance(text, str):
+                raise self._error(f"has {text!r:.40} for the level {key!r}. Describe that level in words")
+            scores = list(map(int, re.findall(r"\d+", key)))
+            listed.append((min(scores), max(scores), text.strip()))
+        return listed
+
+    def _is_inverted(self) -> bool:
+        passes = {_YES_OR_NO[word] for word in map(_word, self._of("expected").values()) if word in _YES_OR_NO}
+        for key, value in self._of("negated").items():
+            is_negated = _YES_OR_NO.get(_word(value))
+            if is_negated is None or (is_negated and (self.points or 0) < 0 and key != "inverted"):
+                raise self._error(f"has {key!r} ({value!r:.40}). Give true or false, and then no negative points")
+            passes.add(not is_negated)
+        if len(passes) > 1:
+            raise self._error("is marked both as inverted and as not. Keep one mark")
+        return passes == {False}
+
+    def _refuse_a_paid_fault(self, marks: list[tuple[str, Any]], text: str, pitfalls_earn: bool) -> None:
+        flags = [key for key, value in self._of("fault").items() if _YES_OR_NO.get(_word(value), True)]
+        opening = re.match(r"[\[(*]*([A-Za-z ]{5,20})[:\])]", text)
+        marks = [*marks, *(("key", key) for key in flags), *([("opening", opening[1])] if opening else ())]
+        for what, value in marks:
+            for mark in value if isinstance(value, list) else [value]:
+                word = _word(str(mark).rpartition(":")[2])
+                is_fault = re.fullmatch(f"(?:is_)?{_FAULT}(?:_criteri(?:a|on))?", word)
+                if is_fault and not (pitfalls_earn and word == "pitfall") and (what, word) != ("opening", "avoid"):
+                    paper = ", or set pitfalls to paper if it describes a good response" * (word == "pitfall")
+                    raise self._error(f"has the {what} {mark!r}, and would earn points. Give it negative ones{paper}")
+
+    def _tags(self) -> tuple[str, ...]:
+        value = next(iter(self._of("tags").values()), [])
+        if isinstance(value, Mapping):
+            return tuple(f"{key}:{tag}" for key, tag in value.items() if tag is not None)
+        tags = [value] if isinstance(value, str) else value
+        if not isinstance(tags, Sequence) or not all(isinstance(tag, str) for tag in tags):
+            raise self._error(f"has the tags {value!r:.60}. Give a list of strings")
+        return tuple(dict.fromkeys(tags))

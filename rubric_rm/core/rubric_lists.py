@@ -1,0 +1,139 @@
+"""The grammar of a rubric that is written as text: a list of criteria, or the levels of a scale.
+
+An item is a number or a bullet, a text, and optional points in brackets. A grader is shown one item at a time, so any
+other line that could change what an item means is refused.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from rubric_rm.core.errors import RubricRMError
+
+_ITEM = re.compile(r"([ \t\xa0]*)(\d{1,3}[.)]|[-*•])(?:[ \t\xa0]+|(?<=[.)])(?=[A-Z]))")
+_NUMBER, _UNIT = r"[-+−–]?\d{1,20}(?:\.\d{1,20})?(?:e[-+]?\d{1,3})?", r"(?:points?|pts?)\b"
+_POINTS = re.compile(
+    rf"\s?[(\[](?:({_NUMBER})\s?{_UNIT}( if not met)?|(?:weight|points):?\s?({_NUMBER})"
+    rf"|(?=-)({_NUMBER}) points: a fault)[)\]]",
+    re.IGNORECASE,
+)
+# A number in any of these places may be a weight or a part of the criterion. Taken for text, a fault would earn points.
+_LIKE_POINTS = re.compile(
+    rf"[(\[][^()\[\]]{{0,20}}(?:\d ?{_UNIT}|(?:penalty|deduct\w*|bonus|score):? ?{_NUMBER})[^()\[\]]{{0,20}}[)\]]"
+    rf"|\A(?:\[{_NUMBER}\]|\(?[-+−]\d{{1,3}}[):]|{_NUMBER} ?{_UNIT} ?[-:–—])"
+    rf"|(?:[(\[](?=[-+−–]){_NUMBER}[)\]]|[-:–—|,] {_NUMBER} ?{_UNIT}|(?:weight|points) ?[:=] ?{_NUMBER})\.?\Z",
+    re.IGNORECASE,
+)
+_SIGNED_ENDING = re.compile(rf"[:–—|] ?(?=[-+−–]){_NUMBER}\.?\Z")
+_OPENRUBRICS_TAG = re.compile(r"\[(Hard Rule|Principle)\]\.?$", re.IGNORECASE)
+# A heading that has only these words leaves the items below it to mean what they say.
+_HARMLESS_WORDS = frozenset(
+    """a all an and answer are below by check checklist criteria criterion each evaluate evaluation following for good
+    grade grading here ideal is it judge meet must of on output reply requirements response rubric rules satisfy
+    score scoring should that the these this to use whether
+    accuracy clarity completeness content correctness format formatting general hard helpfulness principles quality
+    reasoning relevance safety structure style tone""".split()  # noqa: SIM905
+)
+_LEVEL = re.compile(
+    r"^[ \t]*(?:[-*•] +)?\**((?:score|rating|level)(?: of)? *)?(\d{1,3})(?: ?[-–] ?(\d{1,3}))?\**"
+    r"(?: ?(\([^()\n]{1,40}\))\**)? *([:=]|[.)]|[-–—])\**[ \t]+",
+    re.IGNORECASE | re.MULTILINE,
+)
+_RANGE = re.compile(r"(\d+)(?: \([^()]*\))? ?(?:to|and|through|[-–]) ?(\d+)")
+_HEADING_NOTE = "A rubric's headings are not shown to the grader, so each item has to be clear by itself."
+_ONE_CRITERION_NOTE = (
+    "A rubric of several lines that is no list was read as one criterion. Number them to grade each, or begin them "
+    "with 'Score 1:', 'Score 2:' and so on if they are the levels of a scale."
+)
+
+
+class AmbiguousListError(RubricRMError):
+    """Text that a judge of pairs can be shown as it stands, but that cannot safely be taken apart into criteria."""
+
+
+def read_list(text: str, place: str) -> tuple[list[dict[str, Any]], list[str]]:
+    """The fields of each criterion in `text`, and notes on how it was read."""
+    text = text.replace("\r\n", "\n").strip("\n")
+    question, levels = split_levels(text, is_whole_rubric=True)
+    if levels and not any(map(_ITEM.match, question.splitlines())):
+        if re.search("criteria|each", question, re.IGNORECASE) and not re.search(r"(?i)score \d", text):
+            raise AmbiguousListError(
+                f"{place} may be a list of criteria or the levels of one scale. Remove the line {question!r:.80} from "
+                "a list, or begin each level with 'Score 1:', 'Score 2:' and so on."
+            )
+        return [{"text": question, "levels": levels}], []
+    lines = text.split("\n")
+    marks = {number: mark for number, line in enumerate(lines) if (mark := _ITEM.match(line))}
+    if not marks:
+        return [_item(text.strip(), place)] if text.strip() else [], [_ONE_CRITERION_NOTE] * ("\n" in text.strip())
+    first, *later = marks.values()
+    # Stripping an indented list takes the indent of its first item only.
+    is_stripped = bool(later) and (first[2][:-1], later[0][2][:-1]) == ("1", "2")
+    depth = max(len(first[1]), len(later[0][1]) if is_stripped else 0)
+    bodies: list[list[str]] = []
+    headings: dict[int, str] = {}
+    for number, line in enumerate(lines):
+        mark = marks.get(number)
+        if mark and len(mark[1]) <= depth and mark[2][0].isdigit() == first[2][0].isdigit():
+            bodies.append([line[mark.end() :]])
+        elif bodies and len(bodies) not in headings and (mark or _continues(line, lines[number - 1], depth)):
+            bodies[-1].append(line.removeprefix("   "))
+        elif line.strip():
+            headings[len(bodies)] = f"{headings.get(len(bodies), '')} {line.strip()}".strip()
+    items = [_item("\n".join(body).strip(), f"{place}, criterion {n}") for n, body in enumerate(bodies, 1)]
+    for (start, heading), end in zip(headings.items(), [*list(headings)[1:], None], strict=False):
+        are_faults = start < len(items) and all(item.get("points", 1) < 0 for item in items[start:end])
+        if not are_faults and not _HARMLESS_WORDS.issuperset(re.findall(r"[^\W_]+|[^\x00-\x7f]", heading.lower())):
+            where = f"criterion {start + 1} stands under" if start < len(items) else "the list ends with"
+            raise AmbiguousListError(
+                f"{place}, {where} {heading!r:.80}, which a grader would not be shown. Remove that line, or indent it "
+                "if it continues an item, and end each fault with (-1 points). Or give the criteria as JSON."
+            )
+    return items, [_HEADING_NOTE] * bool(headings)
+
+
+def split_levels(text: str, is_whole_rubric: bool = False) -> tuple[str, list[tuple[int, int, str]]]:
+    """What stands before the levels of a scale, and each level's lowest score, highest score and description.
+
+    Lines that begin as in "Score 2:" are levels. In a whole rubric, so are numbered lines that cannot be a list.
+    """
+    marks = list(_LEVEL.finditer(text)) if "\n" in text else []
+    if scored := [mark for mark in marks if (mark[1] or "").lower().startswith("score")]:
+        marks = scored
+    bands = [sorted((int(mark[2]), int(mark[3] or mark[2]))) for mark in marks]
+    if len(marks) < 2 or not (scored or is_whole_rubric):
+        return text, []
+    question, lows = text[: marks[0].start()].strip(), [low for low, _ in bands]
+    ends = [min(lows), max(high for _, high in bands)]
+    is_announced = any(sorted(map(int, pair)) == ends for pair in _RANGE.findall(question))
+    is_no_list = lows[0] == 0 or lows == sorted(set(lows), reverse=True)
+    if not (is_announced or is_no_list or all(mark[1] or mark[3] or mark[5] == "=" for mark in marks)):
+        return text, []
+    stops = [*(mark.start() for mark in marks[1:]), len(text)]
+    texts = [f"{mark[4] or ''} {text[mark.end() : stop]}".strip() for mark, stop in zip(marks, stops, strict=True)]
+    return question, [(low, high, said) for (low, high), said in zip(bands, texts, strict=True)]
+
+
+def _continues(line: str, previous: str, depth: int) -> bool:
+    """Whether `line` is blank, is indented, or is the rest of a sentence that was wrapped."""
+    is_wrapped = (
+        line[:1].islower() and not line.rstrip().endswith(":") and bool(re.search(r"[\w,]\s?\Z", previous[-2:]))
+    )
+    return not line[: depth + 1].strip() or is_wrapped
+
+
+def _item(text: str, place: str) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    if len(found := list(_POINTS.finditer(text))) == 1:
+        number = found[0][1] or found[0][3] or found[0][4]
+        fields = {"points": float(re.sub("[−–]", "-", number)), "pass_criteria": not found[0][2]}
+        text = (text[: found[0].start()] + text[found[0].end() :]).strip()
+    like = _POINTS.search(text) or _LIKE_POINTS.search(text) or (None if fields else _SIGNED_ENDING.search(text))
+    if like:
+        raise AmbiguousListError(
+            f"{place} has {like[0].strip()!r}, which may be a weight. End each item of a numbered list with one, as "
+            "in (5 points) or (-2 points), or give the criteria as JSON."
+        )
+    tag = _OPENRUBRICS_TAG.search(text[-20:])
+    return fields | {"text": text, "tags": tag and tag[1].lower()}

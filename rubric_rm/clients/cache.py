@@ -4,81 +4,83 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from threading import Lock
+from typing import Any
 
-from rubric_rm.clients.base import Client, Completion, Request
+from rubric_rm.clients.base import Client, Completion, ProxyClient, Request
 from rubric_rm.clients.replies import is_empty, with_answer
 from rubric_rm.clients.served import Seen, merge_seen
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.folders import NO_SPACE, is_nearly_full
+from rubric_rm.core.folders import NO_SPACE, check_version, is_nearly_full
 from rubric_rm.core.judgment import Failure
-from rubric_rm.formats import Format
 
 _VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"RbRM", "big")
+# Such a call is made again. A server's context length is no part of its identity, and an overflow costs nothing.
+PASSING_FAILURES = (Failure.UNREACHABLE, Failure.CONTEXT_OVERFLOW)
 
 
-class CachedClient(Client):
+def as_stored(completion: Completion) -> dict[str, Any]:
+    """The fields that say something, as a cache and a call log keep them."""
+    return {name: field for name, field in vars(completion).items() if field is not None and field != ""}
+
+
+def from_stored(fields: dict[str, Any]) -> Completion:
+    # Earlier releases kept a server's NaN.
+    known = {name: field for name, field in fields.items() if not isinstance(field, float) or math.isfinite(field)}
+    return Completion(**known | {"failure": fields.get("failure") and Failure(fields["failure"])})
+
+
+class CachedClient(ProxyClient):
     """Answers from the file at `path` when the model, prompt, sampling and vote all match. Outages are not kept.
 
     It refuses to go on once a server has another model behind the name whose answers it holds.
     """
 
     def __init__(self, client: Client, path: str | os.PathLike[str]) -> None:
-        self.name, self.identity, self.concurrency = client.name, client.identity, client.concurrency
-        self._client, self._path = client, Path(path).expanduser()
+        super().__init__(client)
+        self._path, self._model_key = Path(path).expanduser(), hashlib.sha256(self.identity.encode()).hexdigest()
         self._connection: sqlite3.Connection | None = None
-        self._lock = Lock()
-        self._servers, self._model_key = client._servers, hashlib.sha256(self.identity.encode()).hexdigest()
-        with self._database() as database:  # a file that cannot be a cache is refused before any call is made
-            has_models = database.execute("SELECT 1 FROM sqlite_master WHERE name = 'models'").fetchone()
-            row = (
-                has_models and database.execute("SELECT seen FROM models WHERE key = ?", (self._model_key,)).fetchone()
-            )
-        self._seen: Seen = json.loads(row[0]) if row else {}
-        self._is_seen_saved = True
+        self._lock, self._is_seen_saved = Lock(), True
+        has_models = self._select("SELECT 1 FROM sqlite_master WHERE name = ?", "models")
+        seen = has_models and self._select("SELECT seen FROM models WHERE key = ?", self._model_key)
+        self._seen: Seen = json.loads(seen) if seen else {}
 
-    async def _complete(self, request: Request) -> Completion:
+    async def find(self, request: Request) -> Completion | None:
+        """The saved reply, if there is one. This makes no call, and creates no file."""
         if self._seen:
             for server in self._servers:
                 await server.check()  # a run that is answered wholly from here would never hear of a new model
             self._check_model()
-        key = hashlib.sha256(f"{self.identity}\n{request.digest}".encode()).hexdigest()
-        with self._database() as database:
-            row = database.execute("SELECT completion FROM completions WHERE key = ?", (key,)).fetchone()
-        if row:
-            fields = json.loads(row[0])
-            stored = with_answer(Completion(**fields | {"failure": fields["failure"] and Failure(fields["failure"])}))
-            # Caches of earlier releases hold empty replies.
-            if request.prefill or not is_empty(stored):
-                return stored
+        if not (fields := self._select("SELECT completion FROM completions WHERE key = ?", self._key(request))):
+            return None
+        saved = with_answer(from_stored(json.loads(fields)))
+        # Caches of earlier releases hold empty replies.
+        return saved if request.prefill or not is_empty(saved) else None
+
+    async def _complete(self, request: Request) -> Completion:
+        with self._database():  # a file that cannot be made is refused before a call is paid for
+            pass
+        if saved := await self.find(request):
+            return saved
         completion = await self._client.complete(request)
         self._check_model()
-        # A server's context length is no part of its identity, and an overflow costs nothing to find again.
-        if completion.failure not in (Failure.UNREACHABLE, Failure.CONTEXT_OVERFLOW):
+        if completion.failure not in PASSING_FAILURES:
             with self._database() as database:
                 if not self._is_seen_saved:
                     database.execute("CREATE TABLE IF NOT EXISTS models (key TEXT PRIMARY KEY, seen TEXT NOT NULL)")
                     database.execute("REPLACE INTO models VALUES (?, ?)", (self._model_key, json.dumps(self._seen)))
                     self._is_seen_saved = True
-                stored_fields = {k: v for k, v in vars(completion).items() if k != "reward" or v is not None}
-                database.execute("REPLACE INTO completions VALUES (?, ?)", (key, json.dumps(stored_fields)))
+                # A cache may be shared with an earlier release, which expects to find `failure`.
+                fields = json.dumps({"failure": None} | as_stored(completion))
+                database.execute("REPLACE INTO completions VALUES (?, ?)", (self._key(request), fields))
         return completion
-
-    def _check_model(self) -> None:
-        if merge_seen(self._seen, self._servers, self._path, "use another --cache or --out"):
-            self._is_seen_saved = False
-
-    def special_tokens(self) -> tuple[str, ...]:
-        return self._client.special_tokens()
-
-    def recorded_format(self) -> Format | None:
-        return self._client.recorded_format()
 
     def close(self) -> None:
         self._client.close()
@@ -86,6 +88,20 @@ class CachedClient(Client):
             if self._connection:
                 self._connection.close()
             self._connection = None
+
+    def _key(self, request: Request) -> str:
+        return hashlib.sha256(f"{self.identity}\n{request.digest}".encode()).hexdigest()
+
+    def _check_model(self) -> None:
+        if merge_seen(self._seen, self._servers, self._path, "use another --cache or --out"):
+            self._is_seen_saved = False
+
+    def _select(self, query: str, key: str) -> Any:
+        if not (self._connection or self._path.exists()):
+            return None
+        with self._database() as database:
+            row = database.execute(query, (key,)).fetchone()
+        return row and row[0]
 
     @contextmanager
     def _database(self) -> Iterator[sqlite3.Connection]:
@@ -110,8 +126,7 @@ class CachedClient(Client):
             database.execute("COMMIT")
             if database.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
                 raise sqlite3.DatabaseError("it is another program's database")
-            if database.execute("PRAGMA user_version").fetchone()[0] > _VERSION:
-                raise RubricRMError(f"{self._path} was written by a newer rubric-rm. Upgrade rubric-rm to read it.")
+            check_version(self._path, database.execute("PRAGMA user_version").fetchone()[0], _VERSION)
             database.execute("PRAGMA journal_mode = WAL")
             database.execute("PRAGMA synchronous = NORMAL")
         except BaseException:

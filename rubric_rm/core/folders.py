@@ -96,9 +96,10 @@ def require_movable(out: Path) -> None:
         raise RubricRMError(f"{out} is the working folder or a mount point. Give --out a new folder inside it.")
 
 
-def is_unused(folder: Path) -> bool:
-    """Whether `folder` holds nothing but its lock, and files that a killed `replacing` left unfinished."""
-    return all(entry.name == LOCK_FILE or (entry.match(".*.partial") and entry.is_file()) for entry in folder.iterdir())
+def is_unused(folder: Path, *own: str) -> bool:
+    """Whether `folder` holds nothing but its lock, the `own` names, and what a killed `replacing` left unfinished."""
+    others = (entry for entry in folder.iterdir() if entry.name not in (LOCK_FILE, *own))
+    return all(entry.match(".*.partial") and entry.is_file() for entry in others)
 
 
 def is_nearly_full(folder: Path) -> bool:

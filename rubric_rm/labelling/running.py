@@ -22,7 +22,7 @@ from rubric_rm.labelling.lines import label_line, pair_line, skipped_line, train
 from rubric_rm.labelling.summary import LabelSummary, Tally
 from rubric_rm.readers.entries import Skipped
 from rubric_rm.readers.spec import parse_source
-from rubric_rm.store.folder import open_batch
+from rubric_rm.store.batch import open_batch
 from rubric_rm.store.journal import journalled
 from rubric_rm.store.rows import Rows
 

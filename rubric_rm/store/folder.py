@@ -1,212 +1,201 @@
-"""A batch's folder: the settings that a resumed run must match, the journal, and files that appear whole."""
+"""What an output folder is bound to: its kind, its settings and its rows. A run that differs in these is refused."""
 
 from __future__ import annotations
 
-import base64
+import glob
+import hashlib
+import heapq
 import json
 import os
-import sqlite3
-from collections.abc import Callable, Coroutine, Iterator, Sequence
-from contextlib import closing, contextmanager
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
-from rubric_rm.clients.loop import run_sync
-from rubric_rm.clients.served import ServedModel, check_again, merge_seen
+import xxhash
+
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.folders import is_unused, locked, replacing, write_json
-from rubric_rm.core.judgment import Failure
-from rubric_rm.core.progress import Progress
-from rubric_rm.judging.asking import outage
-from rubric_rm.readers.sources import OUTPUT_VERSION
-from rubric_rm.store.journal import Journal
-from rubric_rm.store.rows import Rows
-from rubric_rm.store.stream import in_order
+from rubric_rm.core.folders import damaged, is_unused, read_json
+from rubric_rm.core.progress import Progress, no_progress
+from rubric_rm.judging.pair_judge import traits_of
+from rubric_rm.readers.entries import Skipped
+from rubric_rm.readers.sources import choose_parts
+from rubric_rm.readers.spec import Source
 
 T = TypeVar("T")
-R = TypeVar("R")
-Write = Callable[[dict[str, Any]], object]
-# Readers know a folder by its header.
-HEADERS = {"label": "labelling.json", "grade": "grading.json", "rubrics": "rubrics.json"}
-CALLS_FILE, SUMMARY_FILE = "calls.jsonl", "summary.json"
-_UNREADABLE_ROWS = 24
+Header = dict[str, Any]
+SUMMARY_FILE = "summary.json"
+_FINGERPRINT_ROWS, _ROWS_BETWEEN_REPORTS = 100, 1000
+# How a client's identity ends if it was given --extra-body or --engine-args.
+_TYPED_SETTINGS = re.compile(r" with ([\[{].*)", re.DOTALL)
+_ANOTHER_OUT = "Restore it, or choose another --out."
 
 
-class Batch:
-    """`notes` are for the summary."""
+@dataclass(frozen=True)
+class FolderKind:
+    """`header` and `calls` are paths inside the folder. `upgrade` gives an earlier release's header today's shape."""
 
-    def __init__(self, folder: Path, header: dict[str, Any], judge: str, servers: Sequence[ServedModel]) -> None:
-        self.folder, self._header, self._judge, self._servers = folder, header, judge, servers
-        self.notes: list[str] = []
-        self._unreadable = 0
-        self._hopeless: RubricRMError | None = None
-        self.journal = Journal(folder / CALLS_FILE, judge, self._note_servers)
-
-    def run(
-        self,
-        rows: Rows[T],
-        work: Callable[[T], Coroutine[Any, Any, R]],
-        take: Callable[[T, R], None],
-        *,
-        calls: Callable[[T], int],
-        concurrency: int,
-        stage: str,
-        progress: Progress,
-        at_end: Callable[[], None] = lambda: None,
-    ) -> None:
-        """Do the `work` for each row, and `take` the results in order.
-
-        Raises if the model gave nothing of use, unless `at_end` has raised with a better reason.
-        """
-        done = 0
-
-        def taken(row: T, result: R) -> None:
-            nonlocal done
-            take(row, result)
-            progress(stage, done := done + 1, rows.count)
-
-        async def all_rows() -> None:
-            await self._check_servers()  # a run that is answered wholly from the journal would never hear of a change
-            await in_order(rows, work, taken, calls, concurrency)
-            await self._check_servers()
-
-        progress(stage, 0, rows.count)
-        run_sync(all_rows())
-        at_end()
-        if self._hopeless and not self._header["started"]:
-            raise self._hopeless
-        self.notes += [note for server in self._servers for note in server.notes]
-
-    def succeeded(self) -> None:
-        """Say that a reply could be read. From then on the folder belongs to these settings."""
-        if not self._header["started"]:
-            self._header["started"] = True
-            self._write_header()
-
-    def failed(self, failure: Failure, text: str, remedy: str) -> None:
-        """Say that a row got no reply that could be read. Stops a run whose first rows all go so."""
-        if self._header["started"]:
-            return
-        if failure is Failure.UNREACHABLE:
-            self._hopeless = self._hopeless or outage(self._judge, text)
-            return
-        advice = {
-            Failure.UNPARSABLE: remedy,
-            Failure.TRUNCATED: "Raise --max-new-tokens.",
-            Failure.CONTEXT_OVERFLOW: "Use a model with a longer context, or lower --max-new-tokens.",
-        }.get(failure, "Try another judge.")
-        shown = text if len(text) <= 600 else f"{text[:300]} [...] {text[-300:]}"
-        self._hopeless = RubricRMError(
-            f"No reply of {self._judge} could be read ({failure.value}). One was:\n{shown}\n{advice}"
-        )
-        self._unreadable += failure in (Failure.UNPARSABLE, Failure.TRUNCATED)
-        if self._unreadable >= _UNREADABLE_ROWS:
-            raise self._hopeless
-
-    @contextmanager
-    def writing(self, name: str) -> Iterator[Write]:
-        """Yield the function that adds a line to a file, which takes its name only once it is whole."""
-        encode = json.JSONEncoder(default=_as_text).encode
-        with replacing(self.folder / name) as partial, partial.open("w", encoding="ascii", newline="\n") as file:
-            yield lambda row: file.write(encode(row) + "\n")
-
-    def finish(self, summary: dict[str, Any]) -> None:
-        write_json(self.folder / SUMMARY_FILE, {"version": OUTPUT_VERSION, **summary})
-
-    async def _check_servers(self) -> None:
-        await check_again(self._servers)
-        self._note_servers()
-
-    def _note_servers(self) -> None:
-        if merge_seen(self._header["served"], self._servers, self.folder, "choose another --out"):
-            self._write_header()
-
-    def _write_header(self) -> None:
-        write_json(self.folder / HEADERS[self._header["command"]], self._header)
+    command: str
+    header: str
+    version: int
+    calls: str = "calls.jsonl"
+    upgrade: Callable[[Header, Path], Header] | None = None
 
 
-@contextmanager
-def open_batch(
-    out: str | os.PathLike[str],
-    command: str,
-    rows: Rows[Any],
-    settings: dict[str, Any],
-    judge: str,
-    servers: Sequence[ServedModel] = (),
-    reading: dict[str, Any] | None = None,
-) -> Iterator[Batch]:
-    """Start in `out`, or resume there. `settings` say who is asked and how, and must match those of earlier runs.
+class Rows(Generic[T]):
+    """What `read` yields each time that it is called. All rows are checked once, and then streamed as they are needed.
 
-    `reading` is for an output that holds the source's own columns, and tells its readers what they mean.
+    `limit` takes a sample, which holds every smaller one: the rows of the least `rank`, or else a random one. The
+    `text` of the first rows makes the `fingerprint`, which tells this data from other data wherever it lies.
     """
-    folder = Path(out).expanduser()
-    data = {"location": rows.location, "fingerprint": rows.fingerprint}
-    header = {
-        "version": OUTPUT_VERSION,
-        "command": command,
-        "settings": settings,
-        "data": data,
-        "served": {},
-        "started": False,
-        **({"reading": reading} if reading else {}),
-    }
-    with locked(folder):
-        saved = _read_header(path := folder / HEADERS[command])
-        if saved is None and not is_unused(folder):
-            raise RubricRMError(f"{folder} holds other files. Choose an empty or new folder for --out.")
-        if rows.lies_in(folder):
-            raise RubricRMError(f"The data is inside {folder}, and would be written over. Choose another --out.")
-        if saved and saved["started"]:
-            _require_same(folder, saved, header)
-        elif saved and saved["settings"] != settings:
-            # Nothing there was of use, and the user is probably here to correct a flag.
-            (folder / CALLS_FILE).unlink(missing_ok=True)
-            saved = None
-        header |= {key: saved[key] for key in ("served", "started")} if saved else {}
-        for leftover in folder.glob(".*.partial"):
-            leftover.unlink()
-        write_json(path, header)
-        try:
-            batch = Batch(folder, header, judge, servers)
-            with closing(batch.journal):
-                yield batch
-        except sqlite3.OperationalError as error:
-            raise RubricRMError(f"Cannot keep scratch files ({error}). Set TMPDIR to a folder with room.") from None
+
+    def __init__(
+        self,
+        source: Source | str | os.PathLike[str],
+        read: Callable[[], Iterable[T]],
+        text: Callable[[T], object],
+        limit: int | None = None,
+        seed: int = 0,
+        progress: Progress = no_progress,
+        rank: Callable[[T], Any] | None = None,
+    ) -> None:
+        unread = choose_parts(source)[1] if isinstance(source, Source) else []
+        self.notes = [f"Splits that were not read: {', '.join(unread)}. --split picks another."] if unread else []
+        source = source if isinstance(source, Source) else Source(os.fspath(source))
+        if source.count or source.share:
+            raise RubricRMError(f"{source.location}: count and weight are for mixing data. Use --limit for a sample.")
+        self._name, self._read = source.location, read
+        self.path = Path(source.location).resolve() if source.is_local else None
+        self.location = "::".join(filter(None, (str(self.path or source.location), source.config, source.split)))
+        self._stamps = {file: _stamp(file) for file in _files(self.path)} if self.path else {}
+        self.total, self.fingerprint = 0, ""
+        ranks = (
+            (rank(row) if rank else xxhash.xxh3_64_intdigest(b"%d %d" % (seed, number)), number)
+            for number, row in enumerate(self._checked(text, progress))
+        )
+        self._sample = {number for _, number in heapq.nsmallest(limit or 1, ranks)}
+        self.count = min(limit or self.total, self.total)
+
+    def __iter__(self) -> Iterator[T]:
+        seen = 0
+        for seen, row in enumerate(self._read(), 1):
+            if self.count == self.total or seen - 1 in self._sample:
+                yield row
+        if seen != self.total:
+            raise self._changed(self._name)
+
+    def check_unchanged(self, out: Path) -> None:
+        """Raise if a file was written to since the rows were counted. Those in `out` are a run's own."""
+        for file, stamp in self._stamps.items():
+            if _stamp(file) != stamp and not file.is_relative_to(out.resolve()):
+                raise self._changed(file) from None
+
+    def _changed(self, place: object) -> RubricRMError:
+        return RubricRMError(
+            f"{place} changed during the run, so no result was written. The replies so far are saved: run the same "
+            "command again once the data is as you want it."
+        )
+
+    def _checked(self, text: Callable[[T], object], progress: Progress) -> Iterator[T]:
+        usable, first, digest = 0, None, xxhash.xxh3_64()
+        for row in self._read():
+            yield row
+            self.total += 1
+            if isinstance(row, Skipped):
+                first = first or row
+            elif (usable := usable + 1) <= _FINGERPRINT_ROWS:
+                digest.update(json.dumps(text(row)).encode())
+            if self.total % _ROWS_BETWEEN_REPORTS == 0:
+                progress("Checking", self.total, None)
+                if not usable:
+                    break
+        if first and not usable:
+            raise RubricRMError(f"None of the first {self.total:,} rows can be used. {first.place}: {first.detail}")
+        if not self.total:
+            raise RubricRMError(f"{self._name} has no rows. Check that it is the right file, and is whole.")
+        self.fingerprint = f"{self.total} rows, {digest.hexdigest()}"
 
 
-def _read_header(path: Path) -> dict[str, Any] | None:
-    if not path.is_file():
+def _files(path: Path) -> Iterator[Path]:
+    pattern = glob.escape(str(path)) + "/**" * path.is_dir() if path.exists() else str(path)
+    return filter(Path.is_file, map(Path, glob.iglob(pattern, recursive=True)))  # noqa: PTH207 (it takes whole patterns)
+
+
+def _stamp(file: Path) -> tuple[int, int] | None:
+    return ((status := file.stat()).st_size, status.st_mtime_ns) if file.exists() else None
+
+
+def stored_identity(identity: str) -> str:
+    """A client's identity, with a hash in place of the settings that the user typed, which may hold a key."""
+    return _TYPED_SETTINGS.sub(
+        lambda m: f" with the settings {hashlib.sha256(m[1].encode()).hexdigest()[:16]}", identity
+    )
+
+
+def settings_of(judge: Any) -> dict[str, Any]:
+    """Who is asked, and how."""
+    traits = traits_of(judge)
+    asked = {"format": traits.format, "prompt_hash": traits.prompt_hash, **traits.sampling}
+    return {"judge": stored_identity(traits.identity), **asked}
+
+
+def read_header(folder: Path, kind: FolderKind) -> Header | None:
+    """The header that `folder` has, in today's shape."""
+    if not (path := folder / kind.header).is_file():
         return None
-    try:
-        header: dict[str, Any] = json.loads(path.read_bytes())
-        if header["version"] > OUTPUT_VERSION:
-            raise RubricRMError(f"{path} was written by a newer rubric-rm. Upgrade rubric-rm to read it.")
-        parts = {key: dict(header[key]) for key in ("settings", "data", "served")}
-        return {"started": header["started"], "reading": dict(header.get("reading", {})), **parts}
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise RubricRMError(f"{path} is damaged, or is not a run's header. Choose another --out.") from None
+    header = read_json(path, kind.version, _ANOTHER_OUT)
+    with damaged(path, _ANOTHER_OUT):
+        header = {"data": {}, "served": {}, "started": True} | (
+            kind.upgrade(header, folder) if kind.upgrade else header
+        )
+        header |= {key: dict(header[key]) for key in ("settings", "data", "served")}
+        if "judge" in header["settings"]:
+            header["settings"]["judge"] = stored_identity(header["settings"]["judge"])
+    return header
 
 
-def _require_same(folder: Path, saved: dict[str, Any], header: dict[str, Any]) -> None:
-    """Data may be edited or moved, though not both: then it is other data, whose output would replace this."""
-    before = saved["settings"]
-    changes = [
-        f"{name} was {before.get(name)!r} and is {value!r}"
-        for name, value in header["settings"].items()
-        if before.get(name) != value
-    ]
-    # A reading may be corrected. One that is merely left out would give the output's readers a guess in its place.
-    reading = header.get("reading", {})
-    changes += [f"{name} was {value!r}" for name, value in saved["reading"].items() if value and not reading.get(name)]
-    if not saved["data"].items() & header["data"].items():
-        changes.append(f"the data was {saved['data'].get('location')}")
-    if changes:
+def count_finished(header: Header, folder: Path) -> Header:
+    """The upgrade for `label`, `grade` and `rubrics`, whose headers once left it to the summary to count the rows."""
+    if "finished" in header or not (folder / SUMMARY_FILE).is_file():
+        return header
+    summary = read_json(folder / SUMMARY_FILE, header["version"], "Delete it, and the run will write it again.")
+    return header | {"finished": summary.get("rows", summary.get("responses"))}
+
+
+def claim(folder: Path, kind: FolderKind, rows: Rows[Any], header: Header) -> Header | None:
+    """Refuse a folder that the run with `header` would spoil. Returns the header that the folder has."""
+    if folder.exists() and not folder.is_dir():
+        raise RubricRMError(f"{folder} is a file. Give --out a new or empty folder.")
+    saved = read_header(folder, kind)
+    if saved is None and folder.exists() and not is_unused(folder, *Path(kind.header).parts[:-1]):
+        raise RubricRMError(f"{folder} holds other files. Choose an empty or new folder for --out.")
+    if rows.path and rows.path.is_relative_to(folder.resolve()):
+        raise RubricRMError(f"The data is inside {folder}, and would be written over. Choose another --out.")
+    # Until a reply has been read, the user may well be here to correct a flag.
+    if not (saved and saved["started"]):
+        return saved
+    if changes := list(_changes(saved, header)):
         raise RubricRMError(
             f"{folder} holds a run with other settings: {'; '.join(changes)}. Use the same settings to resume it, or "
             "choose another --out."
         )
+    if rows.count < min(rows.total, saved.get("finished") or 0):
+        raise RubricRMError(
+            f"{folder} holds a finished result for {saved['finished']:,} rows, which --limit {rows.count} would "
+            "replace. Give a limit that is at least as large, or choose another --out."
+        )
+    return saved
 
 
-def _as_text(value: object) -> str:
-    """Parquet and workbooks hold values that JSON lacks."""
-    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+def _changes(saved: Header, header: Header) -> Iterator[str]:
+    for name, value in header["settings"].items():
+        if (before := saved["settings"].get(name, value)) != value:
+            yield f"{name} was {before!r} and is {value!r}"
+    # A reading may be corrected. One that is merely left out would give the output's readers a guess in its place.
+    for name, value in saved.get("reading", {}).items():
+        if value and not header.get("reading", {}).get(name):
+            yield f"{name} was {value!r}"
+    # Data may be edited or moved, though not both: then it is other data, whose result would replace this one.
+    if saved["data"] and not saved["data"].items() & header["data"].items():
+        yield f"the data was {saved['data'].get('location')}"

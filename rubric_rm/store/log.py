@@ -1,0 +1,174 @@
+"""The call log, which saves each reply as it arrives, and the rules that decide whether a call is made."""
+
+from __future__ import annotations
+
+import asyncio
+import io
+import json
+import os
+import sqlite3
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextvars import ContextVar
+from pathlib import Path
+from typing import BinaryIO
+
+from rubric_rm.clients.base import Client, Completion, Request
+from rubric_rm.clients.cache import PASSING_FAILURES, as_stored, from_stored
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.judgment import Failure
+
+Find = Callable[[Request], Awaitable[Completion | None]]
+KEY_LENGTH = 32
+# This many calls in a row, each lost after all its retries, is an outage and not bad luck.
+OUTAGE_CALLS = 32
+CHARACTERS_A_TOKEN = 4
+_KEY = slice(len('{"key": "'), len('{"key": "') + KEY_LENGTH)
+# The number of the row for which a call is made.
+current_row = ContextVar("current_row", default=0)
+
+
+class CallLimitError(RubricRMError):
+    """A run has made the `max_calls` that it was allowed, and resumes if it is repeated. `usage` counts its calls."""
+
+    def __init__(self, message: str, usage: dict[str, int] | None = None) -> None:
+        super().__init__(message)
+        self.usage = usage or {}
+
+
+class CallLog:
+    """Completions by key, one on each line of a file. A call costs one write, where a cache takes a transaction.
+
+    The index is a scratch database, of which SQLite keeps a few megabytes in memory. A dry log leaves the file alone.
+    """
+
+    def __init__(self, path: Path, *, is_dry: bool) -> None:
+        self._writer = None if is_dry else path.open("ab")
+        self._reader: BinaryIO = path.open("rb") if path.exists() else io.BytesIO()
+        self._end = 0
+        self._index = sqlite3.connect("", check_same_thread=False)
+        self._index.execute("CREATE TABLE calls (key PRIMARY KEY, position, is_used) WITHOUT ROWID")
+        self._index.executemany("REPLACE INTO calls VALUES (?, ?, 0)", self._positions())
+        if self._writer:
+            self._writer.truncate(self._end)  # a line that a crash cut off
+
+    def find(self, key: str) -> tuple[Completion | None, bool]:
+        """The last completion under `key`, and whether this run has used that key already."""
+        row = self._index.execute("SELECT position, is_used FROM calls WHERE key = ?", (key.encode(),)).fetchone()
+        if row is None or row[0] is None:
+            return None, row is not None
+        self._reader.seek(row[0])
+        try:
+            fields = json.loads(self._reader.readline())
+            del fields["key"]
+            return from_stored(fields), bool(row[1])
+        except (ValueError, TypeError, KeyError):  # a damaged line costs one call
+            return None, False
+
+    def mark_used(self, key: str) -> None:
+        self._index.execute("UPDATE calls SET is_used = 1 WHERE key = ?", (key.encode(),))
+
+    def save(self, key: str, completion: Completion) -> None:
+        """Once this returns, killing the process does not lose the completion."""
+        position = self._end if self._writer else None
+        self._index.execute("REPLACE INTO calls VALUES (?, ?, 1)", (key.encode(), position))
+        if self._writer:
+            self._end += self._writer.write(json.dumps({"key": key, **as_stored(completion)}).encode() + b"\n")
+            self._writer.flush()
+
+    def close(self) -> None:
+        self._index.close()
+        self._reader.close()
+        if self._writer:
+            with self._writer:
+                os.fsync(self._writer.fileno())
+
+    def _positions(self) -> Iterator[tuple[bytes, int]]:
+        for line in self._reader:
+            if line.endswith(b"\n"):
+                yield line[_KEY], self._end
+                self._end += len(line)
+
+
+class Calls:
+    """One run's calls. None is made twice, and equal requests share one. `check` may raise before a reply is saved."""
+
+    def __init__(self, log: CallLog, check: Callable[[], None], *, most: int | None, is_dry: bool) -> None:
+        self._log, self._check, self._most, self._is_dry = log, check, most, is_dry
+        self.usage = {"calls": 0, "reused": 0, "prompt_tokens": 0, "completion_tokens": 0}
+        self.lost, self.last_outage = 0, RubricRMError()
+        self._in_flight: dict[str, asyncio.Event] = {}
+        self._latest_answered, self._lost_since = 0, dict[int, int]()
+
+    async def complete(self, key: str, request: Request, client: Client, elsewhere: Sequence[Find]) -> Completion:
+        """The reply from the log, from one of the places `elsewhere` that may hold it, or else from `client`."""
+        while key in self._in_flight:
+            await self._in_flight[key].wait()
+        saved, is_shared = self._log.find(key)
+        if is_shared:
+            return saved or _stand_in(request)
+        if saved and saved.failure not in PASSING_FAILURES:
+            self._log.mark_used(key)
+            return self.reuse(saved)
+        self._in_flight[key] = ended = asyncio.Event()
+        try:
+            for find in elsewhere:
+                if (earlier := await find(request)) and earlier.failure not in PASSING_FAILURES:
+                    self._log.save(key, earlier)
+                    return self.reuse(earlier)
+            if self._is_dry:
+                return self._count(key, request)
+            if self.usage["calls"] != self._most:
+                return await self._call(key, request, client, is_new=saved is None)
+        finally:
+            del self._in_flight[key]
+            ended.set()
+        while self._in_flight:  # those are paid for
+            await next(iter(self._in_flight.values())).wait()
+        raise CallLimitError(
+            f"Stopped at --max-calls {self._most}. The replies so far are saved: run the same command to go on.",
+            self.usage,
+        )
+
+    def reuse(self, completion: Completion) -> Completion:
+        self.usage["reused"] += 1
+        if not self._is_dry:
+            self._add_tokens(completion)
+        return completion
+
+    async def _call(self, key: str, request: Request, client: Client, *, is_new: bool) -> Completion:
+        self.usage["calls"] = number = self.usage["calls"] + 1
+        completion = await client.complete(request)
+        self._check()
+        self._log.save(key, completion)
+        self._add_tokens(completion)
+        if completion.failure is not Failure.UNREACHABLE:
+            self._latest_answered = max(self._latest_answered, number)
+            return completion
+        self.lost += 1
+        self.last_outage = RubricRMError(
+            f"The judge {client.name} is unreachable ({completion.detail}). Its answers so far are saved: run the same "
+            "command to resume once it is back. If it is only slow, raise --timeout or lower --concurrency."
+        )
+        # Calls that a server always fails on are no outage. They end last, all together, so only those count that
+        # began after the last one that was answered. They also come up again in every run, and may all be one row's.
+        if is_new:
+            lost = self._lost_since | {number: current_row.get()}
+            self._lost_since = {call: row for call, row in lost.items() if call > self._latest_answered}
+            if len(self._lost_since) >= OUTAGE_CALLS and len(set(self._lost_since.values())) > 1:
+                raise self.last_outage
+        return completion
+
+    def _count(self, key: str, request: Request) -> Completion:
+        characters = sum(len(message["content"]) for message in request.messages) + len(request.prefill)
+        self.usage["calls"] += 1
+        self.usage["prompt_tokens"] += -(-characters // CHARACTERS_A_TOKEN)
+        self._log.save(key, stand_in := _stand_in(request))
+        return stand_in
+
+    def _add_tokens(self, completion: Completion) -> None:
+        self.usage["prompt_tokens"] += completion.prompt_tokens
+        self.usage["completion_tokens"] += completion.completion_tokens
+
+
+def _stand_in(request: Request) -> Completion:
+    return Completion(text="<rubric>1. Is right.</rubric><eval>A is.</eval><answer>[[A]]</answer>")

@@ -1,0 +1,370 @@
+"""The runner: many rows at once through the call log, with their results taken in order and written whole."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import copy
+import hashlib
+import json
+import os
+import sqlite3
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from rubric_rm.clients.base import Client, Completion, ProxyClient, Request
+from rubric_rm.clients.cache import CachedClient
+from rubric_rm.clients.loop import run_sync
+from rubric_rm.clients.served import ServedModel, check_again, merge_seen
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.folders import locked, replacing, write_json
+from rubric_rm.core.judgment import Failure
+from rubric_rm.core.progress import Progress, no_progress
+from rubric_rm.formats.builtin import FORMATS, PARSERS
+from rubric_rm.store.folder import SUMMARY_FILE, FolderKind, Header, Rows, claim, stored_identity
+from rubric_rm.store.log import CHARACTERS_A_TOKEN, KEY_LENGTH, CallLog, Calls, Find, current_row
+
+T = TypeVar("T")
+R = TypeVar("R")
+MOST_UNREADABLE = 32
+_SHOWN = 400
+_REMEDIES = {
+    Failure.TRUNCATED: "Raise --max-new-tokens.",
+    Failure.CONTEXT_OVERFLOW: "Use a model with a longer context, or lower --max-new-tokens.",
+    Failure.REFUSED: "Try another judge.",
+}
+# A row keeps its share until its slowest call ends, so more calls wait than the client can send.
+_CALLS_PER_SLOT = 3
+# How far the others may run ahead of a row that has stalled. Their results wait in memory.
+_MOST_AHEAD = 8192
+_CALLS_BETWEEN_PAUSES = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallEstimate:
+    """What a dry run found: the new `calls` that the `rows` would take, and their `prompt_tokens`.
+
+    `reused` calls are saved already. Where later calls depend on earlier replies, the real number may differ.
+    """
+
+    calls: int
+    prompt_tokens: int
+    reused: int
+    rows: int
+    notes: list[str]
+
+    def to_json(self) -> dict[str, Any]:
+        """The fields as plain data, as the command prints them under `--json`."""
+        return asdict(self)
+
+
+@contextmanager
+def open_run(
+    out: str | os.PathLike[str],
+    kind: FolderKind,
+    rows: Rows[Any],
+    settings: Mapping[str, Any],
+    *,
+    about: Mapping[str, Any] | None = None,
+    dry_run: bool = False,
+    max_calls: int | None = None,
+    keep_unparsable: bool = False,
+    progress: Progress = no_progress,
+) -> Iterator[Run]:
+    """Start in `out`, or resume there. `settings` must match those of earlier runs, and `about` joins the header."""
+    folder = Path(out).expanduser()
+    settings = json.loads(json.dumps(dict(settings)))  # as they will be read back
+    settings |= {"judge": stored_identity(settings["judge"])} if "judge" in settings else {}
+    data = {"location": rows.location, "fingerprint": rows.fingerprint}
+    header: Header = {"version": kind.version, "command": kind.command, "settings": settings, "data": data}
+    header |= {"served": {}, "started": False, **(about or {})}
+    with ExitStack() as stack:
+        claim(folder, kind, rows, header)  # before a lock is left in a folder that is not ours
+        if not dry_run:
+            stack.enter_context(locked(folder))
+        saved, calls = claim(folder, kind, rows, header), folder / kind.calls
+        # A folder that never had a readable reply may be given another judge, for whom its keys do not hold.
+        is_same_judge = saved and saved["settings"].get("judge", settings.get("judge")) == settings.get("judge")
+        if saved and is_same_judge:
+            header |= {key: kept for key, kept in saved.items() if key in ("served", "started") or key not in header}
+        elif dry_run:
+            calls = Path(os.devnull)
+        else:
+            calls.unlink(missing_ok=True)
+        if not dry_run:
+            for leftover in filter(Path.is_file, folder.glob(".*.partial")):
+                leftover.unlink()
+            (folder / kind.header).parent.mkdir(exist_ok=True)
+            write_json(folder / kind.header, header)
+        try:
+            log = stack.enter_context(closing(CallLog(calls, is_dry=dry_run)))
+            yield Run(folder, kind, rows, header, saved, log, stack, dry_run, max_calls, keep_unparsable, progress)
+        except sqlite3.OperationalError as error:
+            raise RubricRMError(f"Cannot keep scratch files ({error}). Set TMPDIR to a folder with room.") from None
+
+
+@dataclass
+class Run:
+    """One use of an output folder. `saved` is the header that an earlier one left."""
+
+    folder: Path
+    _kind: FolderKind
+    _rows: Rows[Any]
+    _header: Header
+    saved: Header | None
+    _log: CallLog
+    _resources: ExitStack
+    is_dry: bool
+    _max_calls: int | None
+    _keeps_unreadable: bool
+    _progress: Progress
+
+    def __post_init__(self) -> None:
+        self._calls = Calls(self._log, self._note_servers, most=self._max_calls, is_dry=self.is_dry)
+        self._servers: dict[ServedModel, None] = {}
+        self._judge, self._concurrency, self._rows_begun = "", 1, 0
+        self._unreadable: list[tuple[Failure, str, str]] = []
+
+    @property
+    def usage(self) -> dict[str, Any]:
+        """The `calls` of this run, those `reused` from earlier ones, and the tokens of both."""
+        return dict(self._calls.usage)
+
+    @property
+    def notes(self) -> list[str]:
+        notes = [*self._rows.notes, *(note for server in self._servers for note in server.notes)]
+        before = self.saved["data"].get("fingerprint") if self.saved and self.saved.get("finished") else None
+        if before not in (None, self._rows.fingerprint):
+            notes.append(f"The data has changed since the last result in {self.folder}, which this one replaces.")
+        if lost := self._calls.lost:
+            notes.append(f"{lost:,} calls never reached the judge. Run the same command to make them.")
+        return list(dict.fromkeys(notes))
+
+    def logged(self, judge: T, earlier: Path | Callable[[Request], Completion | None] | None = None) -> T:
+        """A twin of `judge`, or of a client, whose calls go through the log.
+
+        `earlier` has the replies that an earlier release saved elsewhere: a cache's file, or a function that finds one.
+        """
+        client: Client = judge if isinstance(judge, Client) else cast(Any, judge).client
+        caches = [client] if isinstance(client, CachedClient) else []
+        if isinstance(earlier, Path):
+            caches.insert(0, self._resources.enter_context(closing(CachedClient(_Borrowed(client), earlier))))
+
+        async def find_earlier(request: Request) -> Completion | None:
+            return earlier(request) if callable(earlier) else None
+
+        # The judge that the folder is bound to needs no mark on its keys.
+        mark = "" if stored_identity(client.identity) == self._header["settings"].get("judge") else client.identity
+        finders = [find_earlier] * callable(earlier) + [cache.find for cache in caches]
+        twin = _LoggedClient(client, self._calls, mark, finders)
+        self._servers |= dict.fromkeys(client._servers)
+        self._judge, self._concurrency = self._judge or client.name, max(self._concurrency, client.concurrency)
+        return cast(T, twin if judge is client else _rerouted(judge, twin))
+
+    def count_reused(self, prompt_tokens: int = 0, completion_tokens: int = 0) -> None:
+        """Count a call whose result the job has taken from an earlier release's files."""
+        self._calls.reuse(Completion(prompt_tokens=prompt_tokens, completion_tokens=completion_tokens))
+
+    def each(
+        self,
+        rows: Iterable[T],
+        work: Callable[[T], Coroutine[Any, Any, R]],
+        take: Callable[[T, R], object],
+        *,
+        stage: str,
+        calls: Callable[[T], int] = lambda row: 1,
+        total: int | None = None,
+    ) -> None:
+        """Do the `work` for many rows at once, and `take` the results in order. `calls` are a row's calls in flight."""
+        total = total or (rows.count if isinstance(rows, Rows) else len(rows) if isinstance(rows, Sequence) else None)
+        done, stage = 0, "Counting the calls" if self.is_dry else stage
+
+        async def numbered(row: T) -> R:
+            self._rows_begun += 1
+            current_row.set(self._rows_begun)
+            return await work(row)
+
+        def taken(row: T, result: R) -> None:
+            nonlocal done
+            take(row, result)
+            self._progress(stage, done := done + 1, total)
+
+        async def all_rows() -> None:
+            await self._check_servers()  # a run that is answered wholly from the log would never hear of a change
+            await _in_order(rows, numbered, taken, calls, self._concurrency)
+            await self._check_servers()
+
+        self._progress(stage, 0, total)
+        try:
+            run_sync(all_rows())
+        except RubricRMError:
+            self._rows.check_unchanged(self.folder)  # a file that is being rewritten looks damaged
+            raise
+        self._rows.check_unchanged(self.folder)
+        if self._calls.lost == self.usage["calls"] + self.usage["reused"] > 0:
+            raise self._calls.last_outage
+        if self._unreadable and not self._header["started"]:
+            raise self._unreadable_error()
+
+    def see(self, failure: Failure | str | None, text: str = "", remedy: str = "") -> None:
+        """Take note of one reply. The first that can be read binds the folder to its settings.
+
+        Until then, too many that cannot be read stop the run, with the `remedy` or else with advice on the format.
+        """
+        if self._header["started"] or self.is_dry or failure == Failure.UNREACHABLE:
+            return
+        if failure is None or self._keeps_unreadable:
+            return self._update_header(started=True)
+        # Prompts that are too long or are refused may all come first, and say nothing about the others.
+        if failure in (Failure.UNPARSABLE, Failure.TRUNCATED) or not self._unreadable:
+            self._unreadable.append((Failure(failure), text, remedy))
+        if len(self._unreadable) >= MOST_UNREADABLE:
+            raise self._unreadable_error()
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[Callable[[dict[str, Any]], object]]:
+        """Yield the function that adds a line to a file, which takes its name only once it is whole."""
+        if self.is_dry:
+            yield lambda row: None
+            return
+        encode = json.JSONEncoder(default=_as_text).encode
+        with replacing(self.folder / name) as unfinished, unfinished.open("w", encoding="ascii", newline="\n") as file:
+            yield lambda row: file.write(encode(row) + "\n")
+
+    def finish(self, summary: Mapping[str, Any] | None, **header: Any) -> None:
+        """Write the summary, if there is one, and mark the folder as finished."""
+        if summary is not None and not self.is_dry:
+            write_json(self.folder / SUMMARY_FILE, {"version": self._kind.version, **summary})
+        self._update_header(**{"started": True, "finished": self._rows.count} | header)
+
+    def estimate(self, notes: Sequence[str] = ()) -> CallEstimate:
+        """The result of a dry run."""
+        counted = {name: self.usage[name] for name in ("calls", "prompt_tokens", "reused")}
+        notes = [*notes, *self.notes, f"Tokens are counted at {CHARACTERS_A_TOKEN} characters each, without images."]
+        return CallEstimate(rows=self._rows.count, notes=notes, **counted)
+
+    async def _check_servers(self) -> None:
+        await check_again(list(self._servers))
+        self._note_servers()
+
+    def _note_servers(self) -> None:
+        if merge_seen(self._header["served"], list(self._servers), self.folder, "choose another --out"):
+            self._update_header()
+
+    def _update_header(self, **changes: Any) -> None:
+        self._header |= changes
+        if not self.is_dry:
+            write_json(self.folder / self._kind.header, self._header)
+
+    def _unreadable_error(self) -> RubricRMError:
+        failure, text, remedy = self._unreadable[-1]
+        replies = [reply for cause, reply, _ in self._unreadable if cause is Failure.UNPARSABLE]
+        if not remedy and (parser := parser_for(replies)):
+            failure, text = Failure.UNPARSABLE, next(r for r in replies if not PARSERS[parser].parse(r).failure)
+            remedy = f"The parser {parser} reads them. {how_to_use(parser)}"
+        remedy = remedy or "No other parser reads them either. Check --format, and that the model was trained for it."
+        format = self._header["settings"].get("format")
+        return RubricRMError(
+            f"No reply of {self._judge} could be read{f' in the format {format}' if format else ''} ({failure.value}). "
+            f"One {'ends' if len(text) > _SHOWN else 'is'}:\n\n{text[-_SHOWN:]}\n\n{_REMEDIES.get(failure, remedy)} "
+            "To go on all the same, pass --keep-unparsable."
+        )
+
+
+def _rerouted(judge: Any, client: Client) -> Any:
+    if hasattr(judge, "with_clients"):
+        return judge.with_clients(lambda _: client)
+    twin = copy.copy(judge)
+    twin.client = client
+    return twin
+
+
+def parser_for(replies: Sequence[str]) -> str | None:
+    """The parser that reads the most of `replies`, if that is over half. Of equals, the one that finds fewest flaws."""
+
+    def merit(name: str) -> tuple[int, int]:
+        judgments = [PARSERS[name].parse(reply) for reply in replies]
+        return sum(not each.failure for each in judgments), sum(each.well_formed for each in judgments)
+
+    best = max(PARSERS, key=merit)
+    return best if 2 * merit(best)[0] > len(replies) else None
+
+
+def how_to_use(parser: str) -> str:
+    whole = f"--format {parser}, or " * (parser in FORMATS)
+    return f"Use {whole}--format custom:{parser}:FILE with the judge's own prompt."
+
+
+class _LoggedClient(ProxyClient):
+    def __init__(self, client: Client, calls: Calls, mark: str, elsewhere: Sequence[Find]) -> None:
+        super().__init__(client)
+        self._calls, self._mark, self._elsewhere = calls, mark, elsewhere
+
+    async def _complete(self, request: Request) -> Completion:
+        key = hashlib.sha256(f"{self._mark}\n{request.digest}".encode()).hexdigest() if self._mark else request.digest
+        return await self._calls.complete(key[:KEY_LENGTH], request, self._client, self._elsewhere)
+
+
+class _Borrowed(ProxyClient):
+    """Keeps a client open when a cache in front of it is closed."""
+
+    async def _complete(self, request: Request) -> Completion:
+        return await self._client.complete(request)
+
+
+async def _in_order(
+    rows: Iterable[T],
+    work: Callable[[T], Coroutine[Any, Any, R]],
+    take: Callable[[T, R], None],
+    calls: Callable[[T], int],
+    concurrency: int,
+) -> None:
+    """The first error ends all of it."""
+    pending: deque[tuple[T, asyncio.Task[R]]] = deque()
+    errors: list[BaseException] = []
+    changed, load, since_pause = asyncio.Event(), 0, 0
+
+    def ended(share: int, task: asyncio.Task[R]) -> None:
+        nonlocal load
+        load -= share
+        if not task.cancelled() and (error := task.exception()):
+            errors.append(error)
+        changed.set()
+
+    async def take_until(has_room: Callable[[], bool]) -> None:
+        while True:
+            if errors:
+                raise errors[0]
+            while pending and pending[0][1].done():
+                row, task = pending.popleft()
+                take(row, task.result())
+            if has_room():
+                return
+            changed.clear()
+            await changed.wait()
+
+    try:
+        for row in rows:
+            share, task = max(calls(row), 1), asyncio.create_task(work(row))
+            task.add_done_callback(partial(ended, share))
+            pending.append((row, task))
+            load, since_pause = load + share, since_pause + share
+            if since_pause >= _CALLS_BETWEEN_PAUSES:
+                since_pause = 0
+                await asyncio.sleep(0)  # lets calls go out, and Ctrl-C in
+            await take_until(lambda: load < _CALLS_PER_SLOT * concurrency and len(pending) < _MOST_AHEAD)  # noqa: B023
+        await take_until(lambda: not pending)
+    finally:
+        for _, task in pending:
+            task.cancel()
+        await asyncio.gather(*(task for _, task in pending), return_exceptions=True)
+
+
+def _as_text(value: object) -> str:
+    """Parquet and workbooks hold values that JSON lacks."""
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)

@@ -16,7 +16,7 @@ RESULTS = (
     "trials.jsonl training_pairs.jsonl passes.jsonl rejected.jsonl train.jsonl validation.jsonl held_out.jsonl"
 )
 PROSE = {"notes", "findings", "warnings", "readings", "detail"}
-COST = {"calls", "reused"}
+COST = {"calls", "reused", "estimate"}
 
 
 @pytest.fixture(autouse=True)

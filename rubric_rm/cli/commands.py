@@ -34,6 +34,7 @@ class Run:
     values: dict[str, Any]
     extra: list[str]
     fields: dict[str, Any] = field(default_factory=dict)
+    _output: ExitStack = field(default_factory=ExitStack)
 
     def __getitem__(self, name: str) -> Any:
         return self.values[name]
@@ -47,8 +48,10 @@ class Run:
         job = job or self.command.job
         assert job is not None
         with ExitStack() as stack:
-            services = {"progress": stack.enter_context(console.progress_display()), "notify": console.notify}
-            arguments = {name: service for name, service in services.items() if name in signature(job).parameters}
+            takes = signature(job).parameters
+            arguments: dict[str, Any] = {"notify": console.notify} if "notify" in takes else {}
+            if "progress" in takes:
+                arguments["progress"] = stack.enter_context(console.progress_display())
             for name, parameter in declared(job).items():
                 if name in self.values and name not in overrides:
                     is_judge = parameter.option.loaded_by and self[name] is not None
@@ -67,6 +70,10 @@ class Run:
     def changed(self) -> list[str]:
         """The flags whose value is not their default."""
         return [each.flag for name, each in self.command.options.items() if self[name] != each.default]
+
+    def publish(self) -> None:
+        """Print the `fields` now, for a command that goes on running."""
+        self._output.close()
 
     def finish(self, outputs: Mapping[str, Path], step: str, *, aside: bool = False) -> None:
         ending.finish(self.as_json, outputs, step, aside=aside)
@@ -98,7 +105,8 @@ class Command:
 
     def __call__(self, context: typer.Context, **given: Any) -> None:
         run = Run(self, {name: _value(self.options[name], text) for name, text in given.items()}, context.args)
-        with console.result(run.as_json) as run.fields, warnings.catch_warnings():
+        with run._output, warnings.catch_warnings():
+            run.fields = run._output.enter_context(console.result(run.as_json))
             warnings.showwarning = lambda message, *_, **__: console.notify(f"Warning: {message}")
             status = self.show(run, **{name: run[name] for name in declared(self.show)})
         if status:

@@ -44,9 +44,33 @@ class Run:
         return bool(self["as_json"])
 
     def __call__(self, job: Callable[..., Any] | None = None, /, **overrides: Any) -> Any:
-        """Call the command's job, or another that takes some of its options, with the judge loaded."""
+        """Call the command's job, or another that takes some of its options, with the judge loaded.
+
+        A dry run of a job that calls a judge ends the command here, with its estimate.
+        """
         job = job or self.command.job
         assert job is not None
+        if "max_calls" not in self.values:
+            return self._call(job, overrides)
+        from rubric_rm.store import CallEstimate, CallLimitError
+
+        try:
+            result = self._call(job, overrides)
+        except CallLimitError as error:
+            self.fields.update(error.usage, finished=False)
+            self.publish()
+            raise
+        if not isinstance(result, CallEstimate):
+            return result
+        self.fields.update(result.to_json())
+        console.show_notes(result.notes, self.as_json)
+        figures = [("Prompt tokens", f"about {result.prompt_tokens:,}"), ("Rows", f"{result.rows:,}")]
+        console.show_table([console.calls_made(result.calls, result.reused), *figures])
+        self.finish({}, "run the same command without --dry-run.")
+        self.publish()
+        raise typer.Exit
+
+    def _call(self, job: Callable[..., Any], overrides: dict[str, Any]) -> Any:
         with ExitStack() as stack:
             takes = signature(job).parameters
             arguments: dict[str, Any] = {"notify": console.notify} if "notify" in takes else {}

@@ -24,10 +24,8 @@ from rubric_rm.runs.export.exporting import export
 from rubric_rm.runs.flags import Device
 from rubric_rm.runs.folder import LOG_FILE
 from rubric_rm.runs.history import read_metrics
-from rubric_rm.training.doctor.device import DEVICE_VARIABLE, choose_device, count_gpus, on_one_gpu
-from rubric_rm.training.doctor.health import check_health
-from rubric_rm.training.doctor.installation import activated_path
-from rubric_rm.training.doctor.machine import deepspeed_variables
+from rubric_rm.training.installation import activated_path, check_health
+from rubric_rm.training.machine import DEVICE_VARIABLE, choose_device, count_gpus, deepspeed_variables, on_one_gpu
 from rubric_rm.training.patches.sharing import NOTICE
 from rubric_rm.training.plan.flags import to_arguments
 from rubric_rm.training.plan.recipe import load_recipe

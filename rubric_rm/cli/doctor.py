@@ -37,9 +37,9 @@ def command(
 
     Example: rubric-rm doctor --install
     """
-    from rubric_rm.training.doctor import installation
-    from rubric_rm.training.doctor.device import choose_device, count_gpus
-    from rubric_rm.training.doctor.health import check_health
+    from rubric_rm.training import installation
+    from rubric_rm.training.installation import check_health
+    from rubric_rm.training.machine import choose_device, count_gpus
 
     if patches:
         return _show_patches(as_json)

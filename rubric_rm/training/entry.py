@@ -32,19 +32,19 @@ from rubric_rm.runs.flags import (
 )
 from rubric_rm.runs.folder import RUN_FILE
 from rubric_rm.runs.history import METRICS_FILE
-from rubric_rm.training.checks.combinations import checked_settings
+from rubric_rm.training.checks.flags import checked_settings
 from rubric_rm.training.checks.reward import load_reward_func
-from rubric_rm.training.doctor.cluster import AUTOSCALING_VARIABLE
-from rubric_rm.training.doctor.device import CPU_NOTICE, DEVICE_VARIABLE, choose_device
-from rubric_rm.training.doctor.installation import require_openrlhf
-from rubric_rm.training.launch.environment import optimizer_variables, runtime_env
+from rubric_rm.training.installation import require_openrlhf
+from rubric_rm.training.launch.job import optimizer_variables, runtime_env
 from rubric_rm.training.launch.outcome import require_learning
 from rubric_rm.training.launch.ray_head import LOOPBACK_ONLY, NO_TELEMETRY, local_head
+from rubric_rm.training.machine import AUTOSCALING_VARIABLE, CPU_NOTICE, DEVICE_VARIABLE, choose_device
 from rubric_rm.training.patches import table
-from rubric_rm.training.patches.options import Options
+from rubric_rm.training.patches.table import Options
 from rubric_rm.training.plan.dataset import open_data
 from rubric_rm.training.plan.flags import (
     AUTO,
+    AUTOCAST_FLAG,
     INTERVAL_FLAGS,
     consistency_form,
     fit_to_cpu,
@@ -55,7 +55,7 @@ from rubric_rm.training.plan.flags import (
     to_arguments,
     yielding_to_config,
 )
-from rubric_rm.training.plan.placement import fitted
+from rubric_rm.training.plan.model import without_leaky_packing
 from rubric_rm.training.plan.policy import (
     check_reward_urls,
     dropped_settings,
@@ -63,9 +63,8 @@ from rubric_rm.training.plan.policy import (
     trains_writer,
     with_cohort_agent,
 )
-from rubric_rm.training.plan.recipe import load_recipe
-from rubric_rm.training.plan.schedule import count_steps, scaled_intervals
-from rubric_rm.training.plan.settings import Settings, check_gpus, gpus_needed
+from rubric_rm.training.plan.recipe import fitted, load_recipe
+from rubric_rm.training.plan.settings import Settings, check_gpus, count_steps, gpus_needed, scaled_intervals
 
 if TYPE_CHECKING:
     from rubric_rm.policy_rewards import PolicyRewardConfig
@@ -84,7 +83,7 @@ def main(trainer: Trainer) -> None:
             _rehearse(trainer, flags, device)
             print(shlex.join(to_arguments(flags)))
         else:
-            _train(trainer, flags, device)
+            _train(trainer, flags, given, device)
 
 
 def _recipe_flags(given: Flags, device: Device) -> Flags:
@@ -130,7 +129,7 @@ def _completed(trainer: Trainer, flags: Flags, device: Device) -> Flags:
     return flags
 
 
-def _train(trainer: Trainer, flags: Flags, device: Device) -> None:
+def _train(trainer: Trainer, flags: Flags, given: Flags, device: Device) -> None:
     require_openrlhf()
     os.environ.update({**NO_TELEMETRY, DEVICE_VARIABLE: device})
     if "help" in flags:
@@ -140,12 +139,14 @@ def _train(trainer: Trainer, flags: Flags, device: Device) -> None:
             print("--position_consistency [soft] pays a judge for being right in both orders.")
         print("--keep_order takes the rows as they are stored, without shuffling.")
         if trainer != "dpo":
-            print("--share_prompts true|false reads a prompt once for all its samples. It is on by default on a CPU.")
+            print(
+                "--share_prompts true|false reads a prompt once for all its samples. It is on wherever it saves work."
+            )
         _patch(Options(cpu=device == "cpu"))
         _run_script(trainer, {"help": []})
     if device == "cpu":
         print(CPU_NOTICE, flush=True)
-    flags = _completed(trainer, flags, device)
+    flags = without_leaky_packing(_completed(trainer, flags, device), given, print)
     settings = checked_settings(trainer, flags)
     flags |= _intervals(trainer, flags, settings)
     options = _patch_options(trainer, flags, settings, device)
@@ -198,9 +199,10 @@ def _patch_options(trainer: Trainer, flags: Flags, settings: Settings, device: D
         share_prompts=shares_prompts(trainer, flags, device),
         images=image_limit(flags),
         keep_order=KEEP_ORDER_FLAG in flags,
-        watch_engines=trainer == "ppo",
+        under_ray=trainer == "ppo",
         policy=policy,
         freeze_vision="actor.freeze_visual_encoder" in flags,
+        cpu_autocast=device == "cpu" and AUTOCAST_FLAG in flags,
     )
 
 

@@ -9,8 +9,7 @@ from rubric_rm.demo.stages import FORMAT
 from rubric_rm.formats import get_format
 from rubric_rm.formats.registry import write_format
 from rubric_rm.training.plan.flags import merge, read_flags
-from rubric_rm.training.plan.placement import fitted
-from rubric_rm.training.plan.recipe import load_recipe
+from rubric_rm.training.plan.recipe import fitted, load_recipe
 from rubric_rm.training.plan.settings import gpus_needed, resolve_settings
 from tests import tiny_model
 

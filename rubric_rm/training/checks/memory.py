@@ -11,14 +11,15 @@ from dataclasses import replace
 import psutil
 
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.training.checks.combinations import check_batch_sizes, check_layout
-from rubric_rm.training.plan.hardware import Hardware
+from rubric_rm.training.checks.flags import check_batch_sizes, check_layout
+from rubric_rm.training.machine import Hardware
 from rubric_rm.training.plan.memory import GIB, Lengths, Workload, engine_gib, estimate_memory, host_gib
 from rubric_rm.training.plan.settings import gpus_needed, role_sizes, setting
 
 # OpenRLHF's flags with their values, and our own `gpus`.
 _Changes = dict[str, float]
 _OVERRIDE = "These are estimates: --skip-memory-check starts the run anyway."
+_USING_THE_HOST = ("ds.adam_offload", "ds.enable_sleep", "vllm.enable_sleep")
 _TIGHT, _GPUS_PER_NODE, _LORA_RANK = 0.9, 8, 32
 
 
@@ -42,10 +43,10 @@ def check_gpu_memory(work: Workload, hardware: Hardware, *, refuse: bool) -> Ite
 def check_host_memory(work: Workload) -> Iterator[str]:
     """For a run on this machine's GPUs."""
     if (need := host_gib(work)) > _TIGHT * (ram := psutil.virtual_memory().total / GIB):
-        flag = "--ds.adam_offload" if work.settings.ds.adam_offload else "--ds.enable_sleep"
+        flags = [name for name in _USING_THE_HOST if setting(work.settings, name)]
         yield (
-            f"With {flag}, Adam's states take about {need:.0f} GiB of main memory, and this machine has {ram:.0f}. "
-            f"Use a smaller model, or add `{flag} false` if the cards have room."
+            f"The states that wait off the GPUs take about {need:.0f} GiB of main memory, and this machine has "
+            f"{ram:.0f}. Use a smaller model, or if the cards have room turn off --{' or --'.join(flags)}."
         )
 
 

@@ -1,1 +1,1 @@
-"""The machine: its device, its packages and its cluster."""
+# FORWARD

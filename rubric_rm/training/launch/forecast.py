@@ -8,18 +8,17 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.training.checks.combinations import prompts_that_split_evenly
-from rubric_rm.training.checks.preflight import Checked
-from rubric_rm.training.checks.rubrics import judge_calls_per_prompt
-from rubric_rm.training.plan.footprint import Footprint
-from rubric_rm.training.plan.memory import GIB, Workload, engine_gib, estimate_memory
+from rubric_rm.training.checks.data import Checked
+from rubric_rm.training.checks.flags import prompts_that_split_evenly
+from rubric_rm.training.checks.reward import judge_calls_per_prompt
+from rubric_rm.training.plan.memory import GIB, Footprint, Workload, engine_gib, estimate_memory
 from rubric_rm.training.plan.model import read_shape
 from rubric_rm.training.plan.planning import Plan
 from rubric_rm.training.plan.policy import reward_config
 from rubric_rm.training.plan.settings import Settings, gpus_needed, role_sizes
 
 _FEWEST_ROLLOUTS = 10
-_JUDGE_CONTEXT = 32_768
+_JUDGE_REPLY = 4096
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ def forecast(plan: Plan, settings: Settings, checked: Checked, work: Workload | 
         tokens=_tokens(plan, settings, checked),
         gpus=0 if not on_gpu else sum(gpus_needed(settings).values()) if is_ppo else plan.hardware.gpus,
         card_gib=plan.hardware.card_gib if on_gpu else None,
-        gpu_memory_gib=peaks | (_judge_memory(plan) if on_gpu and settings.judge_gpus else {}),
+        gpu_memory_gib=peaks | (_judge_memory(plan, settings) if on_gpu and settings.judge_gpus else {}),
         warnings=[],
     )
     return replace(made, warnings=[*_schedule_warnings(plan, settings, made), *_room_warnings(plan, made)])
@@ -117,11 +116,15 @@ def _disk(work: Workload, checkpoints: int, *, keeps_best: bool) -> float:
     return total
 
 
-def _judge_memory(plan: Plan) -> dict[str, float]:
+def _judge_memory(plan: Plan, settings: Settings) -> dict[str, float]:
     with suppress(RubricRMError):
         if (config := reward_config(plan.flags)) and (shape := read_shape(str(config.judge), "--judge")):
-            context = config.engine_args.get("max_model_len")
-            context = context if isinstance(context, int) else _JUDGE_CONTEXT
+            # vLLM fits its context to the card, which must hold a prompt, two responses and the judge's reply.
+            longest = settings.data.max_len + (settings.rollout.max_new_tokens or settings.data.max_len)
+            given = config.engine_args.get("max_model_len")
+            context = (
+                given if isinstance(given, int) and given > 0 else longest + (config.max_new_tokens or _JUDGE_REPLY)
+            )
             return {"judge": engine_gib(shape, context, config.tensor_parallel_size)}
     return {}
 
@@ -140,8 +143,9 @@ def _schedule_warnings(plan: Plan, settings: Settings, made: Forecast) -> Iterat
         yield f"No evaluation on held-out pairs is made. {remedy}."
     if plan.trainer == "ppo" and settings.algo.dynamic_filtering_enable:
         yield (
-            "Dynamic filtering drops prompts whose samples earn the same, so the counts are upper bounds, and the "
-            "learning rate's schedule will not reach its end. --pilot 64 measures the share that is kept."
+            "Dynamic filtering drops prompts whose mean score is at an end of its range, so the counts are upper "
+            "bounds, and the learning rate's schedule will not reach its end. --pilot 64 measures the "
+            "share that is kept."
         )
         if not settings.train.dynamic_batch_enable and (prompts := prompts_that_split_evenly(settings)) > 1:
             yield (

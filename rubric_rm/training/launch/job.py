@@ -1,4 +1,4 @@
-"""Start a plan's command: through `ray job submit` for PPO, and directly for the supervised trainers."""
+"""Start a plan's command, through `ray job submit` for RL and directly otherwise, and follow it to its end."""
 
 from __future__ import annotations
 
@@ -9,20 +9,38 @@ import shutil
 import subprocess
 import tempfile
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import rubric_rm
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.runs.flags import AGENT_FLAG, REWARD_FLAG, value_of
-from rubric_rm.training.doctor.cluster import AUTOSCALING_VARIABLE
-from rubric_rm.training.doctor.device import DEVICE_VARIABLE
-from rubric_rm.training.doctor.installation import activated_path
+from rubric_rm.core.progress import Progress
+from rubric_rm.rewards.files import COHORT_AGENT
+from rubric_rm.runs.flags import AGENT_FLAG, REWARD_FLAG, Device, value_of
+from rubric_rm.runs.folder import LOG_FILE
+from rubric_rm.runs.history import METRICS_FILE, Metrics, read_metrics
+from rubric_rm.runs.signs import describe_gain, missing_gradient, warning_signs
+from rubric_rm.training.installation import activated_path
 from rubric_rm.training.launch.process_tree import process_tree
 from rubric_rm.training.launch.ray_head import NO_TELEMETRY, RAY_COMMAND, local_head
+from rubric_rm.training.machine import (
+    AUTOSCALING_VARIABLE,
+    DEVICE_VARIABLE,
+    count_gpus,
+    deepspeed_variables,
+    usable_cores,
+)
+from rubric_rm.training.patches.sharing import NOTICE
+from rubric_rm.training.patches.table import OPTIONS_VARIABLE
 from rubric_rm.training.plan.planning import Plan
+from rubric_rm.training.plan.settings import Settings
+
+if TYPE_CHECKING:
+    from rubric_rm.policy_rewards import PolicyRewardConfig
+
 
 _SHELL_SAFE = re.compile(r'[\w@%+=:,./"-]', re.ASCII)
 
@@ -78,8 +96,127 @@ def _stage(plan: Plan, folder: Path) -> Plan:
     """Put this package and the reward file in the folder that Ray uploads and starts every worker in."""
     package = Path(rubric_rm.__file__).parent
     shutil.copytree(package, folder / package.name, ignore=shutil.ignore_patterns("__pycache__"))
+    # Workers know a shipped reward by comparing it with these. A wheel holds them inside the package.
+    if not COHORT_AGENT.is_relative_to(package):
+        shutil.copytree(COHORT_AGENT.parent, folder / COHORT_AGENT.parent.name, ignore=shutil.ignore_patterns("__*"))
     flags = dict(plan.flags)
     for name in (REWARD_FLAG, AGENT_FLAG):
         if (file := value_of(flags, name) or "").endswith(".py"):
             flags[name] = [Path(shutil.copy(file, folder)).name]
     return replace(plan, flags=flags)
+
+
+# OpenRLHF sets these when it is the one to call ray.init.
+_WORKER_DEFAULTS = {"TOKENIZERS_PARALLELISM": "true", "NCCL_DEBUG": "WARN", "RAY_ENABLE_ZERO_COPY_TORCH_TENSORS": "1"}
+_THREADS, _JOB_CONFIG = "OMP_NUM_THREADS", "RAY_JOB_CONFIG_JSON_ENV_VAR"
+
+
+def optimizer_variables(settings: Settings, device: Device) -> dict[str, str]:
+    """For DeepSpeed's Adam, which is compiled on first use, and runs on the host's cores if offloaded."""
+    if device == "cpu":
+        return {}
+    variables, given = deepspeed_variables(), dict(os.environ)
+    if settings.ds.adam_offload:
+        # Ray would give each rank one thread, and DeepSpeed's launcher would give each rank every core.
+        ranks = max(count_gpus(), getattr(getattr(settings, "actor", None), "num_gpus_per_node", 1))
+        variables[_THREADS] = str(max(usable_cores() // ranks, 1))
+        if _JOB_CONFIG in given and given.get(_THREADS) == "1":
+            del given[_THREADS]  # a job inherits Ray's 1 from the actor that starts it
+    return {name: given.get(name, value) for name, value in variables.items()}
+
+
+def runtime_env(settings: Settings, rewards: PolicyRewardConfig | None, device: Device) -> dict[str, Any]:
+    """What the driver hands to Ray for its workers."""
+    variables = {name: os.environ.get(name, default) for name, default in _WORKER_DEFAULTS.items()}
+    passed_on = (*NO_TELEMETRY, DEVICE_VARIABLE, OPTIONS_VARIABLE)
+    variables.update({name: os.environ[name] for name in passed_on if name in os.environ})
+    variables.update(optimizer_variables(settings, device))
+    if rewards:
+        from rubric_rm.policy_rewards.loading import job_variables
+
+        variables.update(job_variables(rewards))
+    # Ray refuses a variable that both the job and its driver set, even to the same value.
+    job = json.loads(os.environ.get(_JOB_CONFIG, "{}")).get("runtime_env", {})
+    return {
+        "env_vars": {name: value for name, value in variables.items() if name not in job.get("env_vars", {})},
+        "worker_process_setup_hook": "rubric_rm.training.patches.table.install",
+    }
+
+
+Notify = Callable[[str], None]
+
+_SHARES = ("accuracy", "both_right", "format", "verdict_a", "win_rate", "tie_rate", "failure_rate", "zero_variance")
+_DIAGNOSTICS = ("kl", "entropy", "grad_norm")
+_COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_ERROR_LINE = re.compile(r"^(?:\(.*?\) |\[rank\d+\]: )?((?:[\w.]*(?:Error|Exception)\b[\w()]*): .+)", re.MULTILINE)
+
+
+def follow(
+    job: subprocess.Popen[bytes], run: Path, steps: int, progress: Progress, notify: Notify, log_start: int = 0
+) -> int:
+    """Report each step until the job ends, and return its exit status."""
+    seen = {kind: read_metrics(run, kind) for kind in ("train", "eval")}
+    size, stage, done = _size(run), "Starting OpenRLHF", 0
+    warned: set[str] = set()
+    while True:
+        with suppress(subprocess.TimeoutExpired):
+            job.wait(timeout=1)
+        if size != (size := _size(run)):
+            train, held_out = read_metrics(run), read_metrics(run, "eval")
+            for record in _unseen(train, seen["train"]):
+                stage, done = "Training", record["step"]
+                if "reward" in record or done % max(steps // 10, 1) == 0:
+                    notify(f"step {done}/{steps}  {describe(record)}")
+            for record in _unseen(held_out, seen["eval"]):
+                notify(f"step {record['step']}/{steps}  held-out {describe(record)}")
+            seen = {"train": train, "eval": held_out}
+            for name, warning in warning_signs(train).items():
+                if name not in warned:
+                    warned.add(name)
+                    notify(f"Warning: {warning}")
+        # A worker decides on sharing before its first step.
+        if "sharing" not in warned and (done > 1 or job.returncode is not None):
+            warned.add("sharing")
+            if notice := _sharing_notice(run / LOG_FILE, log_start):
+                notify(notice)
+        progress(stage, done, steps if done else None)
+        if job.returncode is not None:
+            return job.returncode
+
+
+def closing_lines(run: Path, *, is_judge: bool) -> list[str]:
+    """What a finished run's figures say of it, since exiting with 0 says only that it ran."""
+    history = read_metrics(run)
+    gain, no_gradient = describe_gain(run, history, is_judge=is_judge), missing_gradient(history)
+    signs = warning_signs(history) | ({"stuck": no_gradient} if no_gradient else {})
+    return [*filter(None, [gain]), *(f"Warning: {sign}" for sign in signs.values())]
+
+
+def describe(record: Metrics) -> str:
+    styles = {"loss": ".3f", "reward": ".3f"} | dict.fromkeys(_SHARES, ".0%") | dict.fromkeys(_DIAGNOSTICS, ".2g")
+    return "  ".join(f"{key} {record[key]:{style}}" for key, style in styles.items() if record.get(key) is not None)
+
+
+def failure_reason(log: Path, start: int) -> str:
+    """The last error that the log holds after byte `start`, or else its last lines."""
+    with log.open("rb") as file:
+        file.seek(max(start, log.stat().st_size - 200_000))
+        text = _COLOURS.sub("", file.read().decode(errors="replace")).replace("\r", "\n")
+    errors = _ERROR_LINE.findall(text)
+    return errors[-1][:1000] if errors else "\n".join(text.strip().splitlines()[-5:])[-1000:]
+
+
+def _sharing_notice(log: Path, start: int) -> str | None:
+    with log.open("rb") as file:
+        file.seek(start)
+        found = re.search(f"{NOTICE}.*?instead\\.", file.read().decode(errors="replace"))
+    return found[0] if found else None
+
+
+def _unseen(records: list[Metrics], seen: list[Metrics]) -> list[Metrics]:
+    known = {record["step"]: record for record in seen}
+    return [record for record in records if repr(known.get(record["step"])) != repr(record)]  # NaN != NaN
+
+
+def _size(run: Path) -> int:
+    return (run / METRICS_FILE).stat().st_size if (run / METRICS_FILE).exists() else 0

@@ -19,15 +19,15 @@ from rubric_rm.core.progress import Progress
 from rubric_rm.formats import get_format
 from rubric_rm.runs.flags import CONSISTENCY_FLAG
 from rubric_rm.runs.history import Cohort
-from rubric_rm.training.doctor import installation
-from rubric_rm.training.doctor.device import DEVICE_VARIABLE, count_gpus
+from rubric_rm.training import installation
 from rubric_rm.training.launch.advice import Pilot, assess
-from rubric_rm.training.launch.monitor import failure_reason
+from rubric_rm.training.launch.job import failure_reason
 from rubric_rm.training.launch.process_tree import process_tree
 from rubric_rm.training.launch.ray_head import NO_TELEMETRY
+from rubric_rm.training.machine import DEVICE_VARIABLE, count_gpus
 from rubric_rm.training.patches import pilot as worker
-from rubric_rm.training.patches.options import Options
 from rubric_rm.training.patches.prompts import as_written, policy_sample
+from rubric_rm.training.patches.table import Options
 from rubric_rm.training.plan.flags import consistency_form
 from rubric_rm.training.plan.planning import Plan
 from rubric_rm.training.plan.policy import reward_config

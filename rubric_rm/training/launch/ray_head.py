@@ -19,9 +19,9 @@ import psutil
 
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.runs.flags import Device
-from rubric_rm.training.doctor.installation import activated_path
-from rubric_rm.training.doctor.machine import usable_cores
+from rubric_rm.training.installation import activated_path
 from rubric_rm.training.launch.process_tree import process_tree
+from rubric_rm.training.machine import usable_cores
 
 RAY_COMMAND = (sys.executable, "-m", "ray.scripts.scripts")
 _LOOPBACK = "127.0.0.1"

@@ -11,23 +11,19 @@ from typing import Any, Literal
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.progress import Progress
 from rubric_rm.runs.folder import earlier_run
-from rubric_rm.training.checks.cautions import cautions
-from rubric_rm.training.checks.combinations import checked_settings
+from rubric_rm.training.checks.data import Checked, cautions, preflight
+from rubric_rm.training.checks.flags import checked_settings
 from rubric_rm.training.checks.memory import check_cpu_memory, check_gpu_memory, check_host_memory
-from rubric_rm.training.checks.policy import ask_judge_once
-from rubric_rm.training.checks.preflight import Checked, load_tokenizer, preflight
-from rubric_rm.training.checks.rubrics import policy_cautions
-from rubric_rm.training.doctor.cluster import AUTOSCALING_VARIABLE, cluster_gpus
-from rubric_rm.training.doctor.device import count_gpus
+from rubric_rm.training.checks.reward import ask_judge_once, policy_cautions
 from rubric_rm.training.launch.forecast import Forecast, forecast
-from rubric_rm.training.launch.monitor import Notify
-from rubric_rm.training.patches.prompts import reward_name
+from rubric_rm.training.launch.job import Notify
+from rubric_rm.training.machine import AUTOSCALING_VARIABLE, cluster_gpus, count_gpus
+from rubric_rm.training.patches.prompts import reward_of
 from rubric_rm.training.plan.flags import shares_prompts
 from rubric_rm.training.plan.memory import Lengths, Workload
-from rubric_rm.training.plan.model import ModelShape, read_shape
+from rubric_rm.training.plan.model import ModelShape, load_tokenizer, read_shape
 from rubric_rm.training.plan.planning import Plan
-from rubric_rm.training.plan.schedule import scaled_intervals, warms_up
-from rubric_rm.training.plan.settings import Settings, check_gpus, gpus_needed, role_sizes
+from rubric_rm.training.plan.settings import Settings, check_gpus, gpus_needed, role_sizes, scaled_intervals, warms_up
 
 Purpose = Literal["run", "dry_run", "pilot"]
 _WARNING = "Warning: "
@@ -152,7 +148,7 @@ def _workload(
     if sizes and plan.trainer != "ppo":
         lengths = Lengths(sizes.longest, sizes.longest_target)
     # A user's agent may take many turns, up to --data.max_len.
-    elif sizes and settings.rollout.max_new_tokens and (reward_name(settings) or not settings.train.agent_func_path):
+    elif sizes and settings.rollout.max_new_tokens and (reward_of(settings) or not settings.train.agent_func_path):
         lengths = Lengths(sizes.longest + settings.rollout.max_new_tokens, settings.rollout.max_new_tokens)
     shares = shares_prompts(plan.trainer, plan.flags, plan.device)
     return Workload(plan.trainer, settings, known.pop("actor"), lengths, plan.device, plan.hardware.gpus, shares, known)

@@ -16,19 +16,17 @@ from rubric_rm.formats.registry import write_format
 from rubric_rm.runs.flags import DATA_FLAG, MODEL_FLAG
 from rubric_rm.runs.folder import LOG_FILE, RunRecord, claim, saved_step
 from rubric_rm.runs.history import optimizer_steps, read_metrics
-from rubric_rm.training.checks.combinations import checked_settings
-from rubric_rm.training.checks.preflight import Checked
-from rubric_rm.training.doctor import installation
-from rubric_rm.training.doctor.device import CPU_NOTICE
+from rubric_rm.training import installation
+from rubric_rm.training.checks.data import Checked
+from rubric_rm.training.checks.flags import checked_settings
 from rubric_rm.training.launch.advice import Pilot
 from rubric_rm.training.launch.forecast import Forecast
-from rubric_rm.training.launch.job import start_job
-from rubric_rm.training.launch.monitor import Notify, closing_lines, failure_reason, follow
+from rubric_rm.training.launch.job import Notify, closing_lines, failure_reason, follow, start_job
 from rubric_rm.training.launch.outcome import require_learning
 from rubric_rm.training.launch.pilot import check_pilot, run_pilot
 from rubric_rm.training.launch.review import Purpose, Reviewed, check_hardware, review
+from rubric_rm.training.machine import CPU_NOTICE, find_hardware
 from rubric_rm.training.plan.flags import read_flags
-from rubric_rm.training.plan.hardware import find_hardware
 from rubric_rm.training.plan.model import read_shape
 from rubric_rm.training.plan.planning import Plan, make_plan
 from rubric_rm.training.plan.policy import trains_writer

@@ -1,4 +1,4 @@
-"""Patches for the processes that direct a run: OpenRLHF's script, and under Ray its trainer."""
+"""Patches for how a run starts: its engines, its data loader and its checkpoint."""
 
 from __future__ import annotations
 
@@ -56,3 +56,15 @@ def without_shuffling(setup: Callable[..., Any], _: Any, args: Any, kwargs: Any)
     """In one batch a pair and its mirror image pull equally towards A and B, so what is left is about the responses."""
     rows, batch_size, pin_memory, _, *rest = args
     return setup(rows, batch_size, pin_memory, False, *rest, **kwargs)
+
+
+def forget_host_buffers(load: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    """DeepSpeed keeps the host buffers of a sleeping optimizer in its state, so a checkpoint holds them too.
+
+    Loading puts them on the GPU, where Adam's moments would then stay while vLLM is awake. A sleep makes new ones.
+    """
+    loaded, optimizer = load(*args, **kwargs), args[0].optimizer
+    for state in getattr(optimizer, "optimizer", optimizer).state.values():
+        for key in [key for key in state if key.endswith("_offload_buffer")]:
+            del state[key]
+    return loaded

@@ -14,6 +14,7 @@ from typing import Any
 
 from rubric_rm.core.errors import exit_on_error
 from rubric_rm.training.patches import table
+from rubric_rm.training.patches.rewards import as_number
 
 REQUEST_FILE, COHORTS_FILE = "request.json", "cohorts.jsonl"
 
@@ -84,14 +85,10 @@ def _sample(output: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
         "completion": tokenizer.decode(tokens, skip_special_tokens=False),
         "tokens": len(tokens),
         "truncated": bool(output.get("truncated")),
-        "reward": _number(output["reward"]),
-        "score": None if output.get("scores") is None else _number(output["scores"]),
-        "logs": {key: _number(value) for key, value in (output.get("extra_logs") or {}).items()},
+        "reward": as_number(output["reward"]),
+        "score": None if output.get("scores") is None else as_number(output["scores"]),
+        "logs": {key: as_number(value) for key, value in (output.get("extra_logs") or {}).items()},
     }
-
-
-def _number(value: Any) -> float:
-    return float(value[0] if isinstance(value, list) else value)
 
 
 if __name__ == "__main__":

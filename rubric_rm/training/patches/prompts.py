@@ -7,17 +7,19 @@ a float. A file's rows therefore travel as their own text, in one column, until 
 from __future__ import annotations
 
 import csv
+import filecmp
 import io
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from datetime import date, datetime, time
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.rubric import row_rubric
-from rubric_rm.rewards.files import shipped_name
+from rubric_rm.rewards.files import COHORT_AGENT, shipped_name, shipped_reward_files
 
 _Call = Callable[..., Any]
 WRITTEN_COLUMN = "rubric_rm_row"
@@ -50,10 +52,19 @@ def pick_fields(init: _Call, dataset: Any, args: Any, kwargs: Any) -> None:
     dataset.labels = labels  # a run that names no label column may still have a rubric to pass on
 
 
-def reward_name(settings: Any) -> str | None:
+@cache
+def reward_name(reward: str | None) -> str | None:
+    """Which shipped reward this is: by its name, its path or, for a copy such as a cluster is sent, its content."""
+    if (name := shipped_name(reward)) or not (reward and reward.endswith(".py") and Path(reward).is_file()):
+        return name
+    files = {**shipped_reward_files(), "cohort": COHORT_AGENT}
+    return next((name for name, file in files.items() if filecmp.cmp(file, reward, shallow=False)), None)
+
+
+def reward_of(settings: Any) -> str | None:
     """Which shipped reward OpenRLHF's arguments name."""
     urls = settings.reward.remote_url or [None]
-    return shipped_name(settings.train.agent_func_path or (urls if isinstance(urls, str) else urls[0]))
+    return reward_name(settings.train.agent_func_path or (urls if isinstance(urls, str) else urls[0]))
 
 
 def policy_sample(stored: Mapping[str, Any], settings: Any) -> tuple[Any, Any]:
@@ -61,7 +72,7 @@ def policy_sample(stored: Mapping[str, Any], settings: Any) -> tuple[Any, Any]:
     from rubric_rm.policy_rewards.row_rubrics import with_rubric
     from rubric_rm.policy_rewards.writer import writer_sample
 
-    keys, reward = settings.data, reward_name(settings)
+    keys, reward = settings.data, reward_of(settings)
     if reward == "writer":
         return writer_sample(as_written(stored))
     row = with_fields(stored, keys.input_key, keys.label_key)

@@ -6,6 +6,8 @@ No wrapper here changes a rollout, a reward or a gradient.
 from __future__ import annotations
 
 import inspect
+import re
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
@@ -14,10 +16,12 @@ from typing import Any
 from rubric_rm.formats import Format, get_format
 from rubric_rm.formats.registry import read_format, write_format
 from rubric_rm.runs import history
-from rubric_rm.training.patches.options import current_options
-from rubric_rm.training.patches.rotation import rotate_exports
+from rubric_rm.training.patches.table import current_options
 
 _Call = Callable[..., Any]
+# Only a Hugging Face copy that holds this file is ever removed, so those that were written to be kept stay.
+MARKER = ".rotates"
+_EXPORT = re.compile(r"(best_)?global_step(\d+)_hf")
 
 
 def _after_step(step: _Call, trainer: Any, args: Any, kwargs: Any) -> Any:
@@ -134,3 +138,18 @@ def _sample(sample: Any, tokenizer: Any, format: Format | None) -> dict[str, Any
 
 def _numbers(logs: dict[str, Any]) -> dict[str, float]:
     return {key: value for key, value in logs.items() if isinstance(value, int | float)}
+
+
+def rotate_exports(saved: Path, keep: int) -> None:
+    """After `saved` is complete, leave the latest `keep` of its kind, or of the best models only itself.
+
+    OpenRLHF removes old DeepSpeed checkpoints, but keeps every Hugging Face copy that `--ckpt.save_hf` writes.
+    """
+    if not (own := _EXPORT.fullmatch(saved.name)):
+        return
+    (saved / MARKER).touch()
+    matches = (_EXPORT.fullmatch(marker.parent.name) for marker in saved.parent.glob(f"*/{MARKER}"))
+    others = [match for match in matches if match and match[1] == own[1] and match[0] != saved.name]
+    others.sort(key=lambda match: int(match[2]), reverse=True)
+    for match in others[0 if own[1] else max(keep - 1, 0) :]:
+        shutil.rmtree(saved.parent / match[0])

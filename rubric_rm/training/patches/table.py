@@ -6,19 +6,56 @@ A patch waits for its module to be imported, so a worker that needs none starts 
 from __future__ import annotations
 
 import functools
+import json
+import os
 import symtable
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from importlib import import_module, util
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from urllib.parse import quote, unquote
 
 import wrapt
 import yaml
 
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.training.patches.options import Options, current_options
+
+OPTIONS_VARIABLE = "RUBRIC_RM_PATCHES"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Which patches a run needs. The driver decides, and its workers learn it from their environment.
+
+    All but the last three turn on the group of their name in `table.yaml`.
+    """
+
+    cpu: bool = False
+    run_folder: str = ""  # where metrics and rollouts are recorded
+    guard_rewards: bool = False
+    policy_prompts: bool = False
+    consistency: str = ""  # hard or soft
+    share_prompts: bool = False
+    images: int = 0  # the most in one prompt
+    keep_order: bool = False
+    under_ray: bool = False
+    policy: bool = False  # the samples are a policy's, and hold no judgment to record
+    freeze_vision: bool = False  # in the critic, as in the actor
+    cpu_autocast: bool = False  # the shared pass multiplies in bf16
+
+    def as_variable(self) -> dict[str, str]:
+        # Percent-encoded, because Ray expands any "$NAME" in the variables that it hands to workers.
+        return {OPTIONS_VARIABLE: quote(json.dumps(asdict(self)))}
+
+    def export(self) -> None:
+        os.environ.update(self.as_variable())
+
+
+def current_options() -> Options:
+    return Options(**json.loads(unquote(os.environ.get(OPTIONS_VARIABLE, "{}"))))
+
 
 # Called with the original function, its instance (None for a plain function), and the call's args and kwargs.
 Wrapper = Callable[[Callable[..., Any], Any, Any, Any], Any]
@@ -67,14 +104,19 @@ def install() -> None:
 @functools.cache
 def apply_group(name: str) -> None:
     group = _groups()[name]
-    wrappers = import_module(f"{__package__}.{group['module']}")
     if "setup" in group:
-        getattr(wrappers, group["setup"])()
+        function_of(group["setup"])()
     for target, (wrapper, *_) in group["patches"].items():
         if wrapper:
             # As soon as the module has loaded, before another can import the function by name.
             module, attribute = target.split(":")
-            wrapt.register_post_import_hook(functools.partial(_wrap, attribute, getattr(wrappers, wrapper)), module)
+            wrapt.register_post_import_hook(functools.partial(_wrap, attribute, function_of(wrapper)), module)
+
+
+def function_of(name: str) -> Any:
+    """`name` is `module.function`, within this package."""
+    module, function = name.split(".")
+    return getattr(import_module(f"{__package__}.{module}"), function)
 
 
 def _wrap(name: str, wrapper: Wrapper, module: ModuleType) -> None:

@@ -101,6 +101,8 @@ _OLD_GENERATE_MAX_LEN = "1024"
 # These also take `auto`, which scales them to the run. It means 10 until the rows have been counted.
 INTERVAL_FLAGS, AUTO = ("ckpt.save_steps", "eval.steps"), "auto"
 _UNSCALED_INTERVAL = "10"
+# Ours. In CPU mode the shared pass multiplies in bf16, where the CPU has instructions for it.
+AUTOCAST_FLAG = "cpu_autocast"
 _WANDB_KEY = re.compile(r"[\w-]{32,}")
 
 
@@ -143,7 +145,7 @@ def merge(*layers: Flags) -> Flags:
 def for_openrlhf(trainer: Trainer, flags: Flags) -> Flags:
     """`flags` without those that are ours."""
     for_ppo = (POLICY_FLAG, CONSISTENCY_FLAG, IMAGES_FLAG, *filter(is_judge_flag, flags))
-    ours = {*RECORDING_FLAGS, SHARING_FLAG, KEEP_ORDER_FLAG, *(for_ppo if trainer == "ppo" else ())}
+    ours = {*RECORDING_FLAGS, SHARING_FLAG, KEEP_ORDER_FLAG, AUTOCAST_FLAG, *(for_ppo if trainer == "ppo" else ())}
     unscaled = {name: [_UNSCALED_INTERVAL] for name in INTERVAL_FLAGS if flags.get(name) == [AUTO]}
     return {name: values for name, values in (flags | unscaled).items() if name not in ours}
 
@@ -185,8 +187,9 @@ def consistency_form(flags: Flags) -> str:
 
 
 def shares_prompts(trainer: Trainer, flags: Flags, device: Device) -> bool:
-    """On by default where it has been verified, which is a CPU."""
-    given = " ".join(flags.get(SHARING_FLAG, ["true" if device == "cpu" else "false"])).lower() or "true"
+    """On by default wherever it saves work. On a GPU that takes several samples of a prompt."""
+    has_groups = trainer == "ppo" and value_of(flags, "rollout.n_samples_per_prompt") not in (None, "1")
+    given = " ".join(flags.get(SHARING_FLAG, ["true" if device == "cpu" or has_groups else "false"])).lower() or "true"
     if given not in ("true", "false"):
         raise RubricRMError(f"--{SHARING_FLAG} is {given!r}. Give true or false.")
     if trainer == "dpo" and given == "true" and SHARING_FLAG in flags:
@@ -206,7 +209,6 @@ _NEED_CUDA = (
     "ds.tensor_parallel_size",
     "ds.use_liger_kernel",
     "ref.offload",
-    "train.dynamic_batch_enable",
     "vllm.enable_sleep",
     "vllm.sync_with_ray",
 )

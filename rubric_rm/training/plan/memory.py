@@ -1,4 +1,8 @@
-"""The estimated peak of memory on each role's devices, from the models' dimensions, the flags and the lengths."""
+"""The estimated peak of memory on each role's devices, from the models' dimensions, the flags and the lengths.
+
+The counts follow the tensors that transformers, OpenRLHF and DeepSpeed keep. `benchmarks/memory_estimate.py` holds them
+against real peaks in CPU mode. Those for bf16, ZeRO and flash-attn come from the sources alone.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +11,130 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from rubric_rm.runs.flags import Device, Trainer
-from rubric_rm.training.plan.footprint import Footprint, MicroBatch, engine_bytes
+from rubric_rm.training.patches.sharing import LOGITS_AT_ONCE
 from rubric_rm.training.plan.model import ModelShape
 from rubric_rm.training.plan.settings import Settings, role_sizes
+
+# DeepSpeed's defaults, in parameters: the gradient bucket, and what ZeRO-3 gathers or steps at a time.
+_BUCKET, _WINDOW = 5e8, 1e9
+_NF4_BYTES = 0.55
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    # The tokens that go through the layers, those that get logits, and those whose keys are attended to.
+    tokens: float
+    scored: float
+    keys: float
+    longest: int
+    is_shared: bool = False
+
+
+@dataclass(frozen=True)
+class Footprint:
+    model: ModelShape
+    settings: Settings
+    on_gpu: bool
+    # The data-parallel and ring-attention ranks that ZeRO shards over.
+    ranks: int = 1
+
+    @property
+    def width(self) -> int:
+        """The bytes of one number: bf16 on a GPU, float32 in CPU mode."""
+        return 2 if self.on_gpu else 4
+
+    @property
+    def optimizer_width(self) -> int:
+        """Adam's two moments, and in bf16 a float32 copy of the weight."""
+        return 12 if self.on_gpu else 8
+
+    @property
+    def trainable(self) -> int:
+        if rank := self.settings.ds.lora.rank:
+            return self.model.lora_parameters(rank)
+        is_frozen = getattr(getattr(self.settings, "actor", None), "freeze_visual_encoder", False)
+        return self.model.parameters - (self.model.vision_parameters if is_frozen else 0)
+
+    def weights(self, *, offloaded: bool = False) -> float:
+        ds, model = self.settings.ds, self.model
+        whole: float = self.width * model.parameters
+        if ds.load_in_4bit:
+            whole -= (self.width - _NF4_BYTES) * (model.parameters - model.embedding_parameters)
+        if ds.zero_stage == 3 and offloaded:
+            return 0
+        return float(whole / ds.tensor_parallel_size / (self.ranks if ds.zero_stage == 3 else 1))
+
+    def optimizer(self) -> float:
+        return 0 if self.settings.ds.adam_offload else self.optimizer_width * self._shard(1)
+
+    def gradients(self) -> float:
+        ds = self.settings.ds
+        bucket = self.width * _BUCKET if self.on_gpu else 0
+        if ds.adam_offload and ds.zero_stage >= 2:
+            return bucket
+        return bucket + (4 if ds.grad_accum_dtype == "fp32" else self.width) * self._shard(2)
+
+    def on_host(self) -> float:
+        """For all ranks: Adam's states and the gradients, while they are offloaded or asleep."""
+        ds = self.settings.ds
+        states = self.optimizer_width + (4 if ds.grad_accum_dtype == "fp32" else self.width)
+        return self.trainable * (states + 4 if ds.adam_offload else states if getattr(ds, "enable_sleep", False) else 0)
+
+    def step(self) -> float:
+        """What an optimizer step adds for a moment: the gradients in float32."""
+        ds = self.settings.ds
+        if ds.adam_offload or not self.on_gpu:
+            return 0
+        return 4 * min(self._shard(1), _WINDOW) if ds.zero_stage == 3 else 6 * self._shard(1)
+
+    def forward(self, batch: MicroBatch) -> float:
+        """A pass without gradients. OpenRLHF copies the logits to float32, and only flash-attn's loss adds no more."""
+        per_logit = self.width + (8 if self.on_gpu and batch.is_shared else 4)
+        return self._gathered() + max(per_logit * self._logits(batch), self._layer(batch) / 2)
+
+    def backward(self, batch: MicroBatch, *, checkpointing: bool, entropy: bool = False) -> float:
+        """A training pass, whose peak is where the backward pass begins."""
+        per_logit = (12 if batch.is_shared else 10 if self.on_gpu else 16) + (8 if entropy else 0)
+        logits, layer = self._logits(batch), self._layer(batch)
+        if not checkpointing:
+            return self._gathered() + self.model.layers * layer + per_logit * logits
+        inputs = self.model.layers * batch.tokens * self.model.hidden * self.width
+        return self._gathered() + inputs + max(per_logit * logits, 4 * logits + 1.5 * layer)
+
+    def _logits(self, batch: MicroBatch) -> float:
+        """Those that exist at one time."""
+        return min(batch.scored * self.model.vocabulary, LOGITS_AT_ONCE if batch.is_shared else math.inf)
+
+    def _layer(self, batch: MicroBatch) -> float:
+        """What one layer saves for the backward pass."""
+        model, attention = self.model, self.settings.ds.attn_implementation
+        queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
+        mlp = (4 if model.gated else 5) * model.intermediate * model.active_experts
+        numbers = batch.tokens * (4 * model.hidden + 2 * queries + mlp)
+        if batch.is_shared:
+            numbers += batch.tokens * queries + batch.keys * 2 * keys
+        elif "flash" in attention:
+            numbers += batch.keys * 2 * keys
+        else:
+            # Padding brings a mask, and keys repeated for each head. A CPU has no fused kernel with dropout.
+            is_unfused = attention == "eager" or (model.attention_dropout and not self.on_gpu)
+            numbers += batch.keys * 2 * queries + batch.tokens * batch.longest * (3 * model.heads if is_unfused else 1)
+        # Each of the two norms keeps its input in float32.
+        return self.width * numbers + 2 * 4 * batch.tokens * model.hidden
+
+    def _gathered(self) -> float:
+        return self.width * min(self.model.parameters, _WINDOW) if self.settings.ds.zero_stage == 3 else 0
+
+    def _shard(self, from_stage: int) -> float:
+        """This rank's trainable parameters, for a state that ZeRO shards from that stage on."""
+        ds = self.settings.ds
+        return float(self.trainable / ds.tensor_parallel_size / (self.ranks if ds.zero_stage >= from_stage else 1))
+
+
+def engine_bytes(model: ModelShape, cached_tokens: int, width: int) -> float:
+    """An inference engine's weights, and the keys and values of that many tokens."""
+    return width * (model.parameters + cached_tokens * model.layers * 2 * model.kv_heads * model.head_dim)
+
 
 GIB = 2**30
 # A process's CUDA context and NCCL buffers, and what vLLM takes for its activations and CUDA graphs.
@@ -88,8 +213,12 @@ def host_gib(work: Workload) -> float:
     """The main memory that a run on GPUs pins, on each of its nodes."""
     if work.trainer != "ppo":
         return _gib(_footprint(work, "actor", 1).on_host())
-    roles = role_sizes(work.settings).keys() & {"actor", "critic"}
-    return _gib(sum(_footprint(work, role, 1).on_host() / getattr(work.settings, role).num_nodes for role in roles))
+    settings, vllm = work.settings, work.settings.vllm
+    roles = role_sizes(settings).keys() & {"actor", "critic"}
+    states = sum(_footprint(work, role, 1).on_host() / getattr(settings, role).num_nodes for role in roles)
+    # Each sleeping engine keeps its own copy of the weights.
+    engines = vllm.num_engines / settings.actor.num_nodes if vllm.enable_sleep else 0
+    return _gib(states + engines * engine_bytes(work.model, 0, 2))
 
 
 def engine_gib(model: ModelShape, max_len: int, tensor_parallel_size: int) -> float:
@@ -123,7 +252,10 @@ def _ray_role(work: Workload, role: str, processes: int) -> _Load:
         )
     )
     if role in ("critic", "reward"):
-        read, learned = (replace(b, tokens=b.keys, scored=0, is_shared=False) for b in (read, learned))
+        read, learned = (
+            replace(b, tokens=b.tokens if train.dynamic_batch_enable else b.keys, scored=0, is_shared=False)
+            for b in (read, learned)
+        )
     forward = max(own.forward(read), _self_check(work, own) if role in ("actor", "ref") else 0)
     base = _PROCESS if own.on_gpu else 0
     if role in ("ref", "reward"):
@@ -169,10 +301,11 @@ def _micro_batch(work: Workload, rows: int) -> MicroBatch:
 
 
 def _dynamic_batch(work: Workload, limit: int, samples: int) -> MicroBatch:
-    """Dynamic batching parts a prompt's samples, and gives one that is over the limit a batch of its own."""
+    """A sample that is over the limit gets a batch of its own. Shared samples each attend to their whole prompt."""
     longest = _lengths(work).sample
     tokens = max(min(limit, samples * longest), longest / work.settings.ds.ring_attn_size)
-    return MicroBatch(tokens, tokens, tokens, longest, _shares(work))
+    keys = min(tokens * work.settings.rollout.n_samples_per_prompt, samples * longest) if _shares(work) else tokens
+    return MicroBatch(tokens, tokens, keys, longest, _shares(work))
 
 
 def _self_check(work: Workload, own: Footprint) -> float:

@@ -1,15 +1,23 @@
-"""A model's dimensions, from its config alone."""
+"""What a model's config says of it: its dimensions, and whether its samples may be packed."""
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from rubric_rm import vision as vision_models
 from rubric_rm.core.errors import RubricRMError
+from rubric_rm.runs.flags import Flags, value_of
 
 SHAREABLE_TYPES = frozenset({"llama", "mistral", "qwen2", "qwen3", "smollm3"})
 _GATED_ACTIVATIONS = ("silu", "swish", "swiglu")
+# Any other kind of layer, and any setting with such a name, means a state that is carried from token to token.
+_ATTENTION_LAYERS = frozenset({"full_attention", "sliding_attention", "chunked_attention", "attention"})
+_STATEFUL_SETTING = re.compile(r"(?:^|_)(?:s?conv(?:1d)?|mamba|ssm|lru|linear_attn|cca)(?:_|$)")
 
 
 @dataclass(frozen=True)
@@ -72,18 +80,58 @@ KNOWN_SHAPES = {
 
 def read_shape(model: str, flag: str = "--model") -> ModelShape | None:
     """Refuses a model that cannot be found. None for one whose config does not give the usual sizes."""
+    return KNOWN_SHAPES[model] if _is_known(model) else shape_of(_read_config(model, flag))
+
+
+def without_leaky_packing(flags: Flags, given: Collection[str], notify: Callable[[str], None]) -> Flags:
+    """OpenRLHF marks where a packed sample begins only by its positions, which a layer with a state does not read.
+
+    Each sample would start from the state of the one before. `given` are the flags that the user has set.
+    """
+    packing = flags.keys() & {"ds.packing_samples", "train.dynamic_batch_enable"}  # the second turns the first on
+    has_ring = value_of(flags, "ds.ring_attn_size") not in (None, "1")
+    models = dict.fromkeys(values[0] for name, values in flags.items() if values and name.endswith("name_or_path"))
+    if not (packing or has_ring) or not (model := next(filter(_carries_a_state, models), None)):
+        return flags
+    cause = f"{model} has recurrent or convolutional layers, through which packed samples leak into each other."
+    if has_ring:
+        raise RubricRMError(f"{cause} Ring attention needs packing, so drop --ds.ring_attn_size.")
+    notify(f"{cause} Going without --{' and --'.join(sorted(packing))}.")
+    # One sample at a time needs no padding, and lets any rollout that filtering has cut short split evenly.
+    sizes = {"train.micro_batch_size", "rollout.micro_batch_size"} if "train.dynamic_batch_enable" in flags else set()
+    singly = {name: ["1"] for name in sorted(sizes) if name not in given}
+    return {name: values for name, values in flags.items() if name not in packing} | singly
+
+
+def _carries_a_state(model: str) -> bool:
+    with suppress(RubricRMError):  # a model that cannot be found is refused where its flag is known
+        return not _is_known(model) and has_stateful_layers(_read_config(model, "--model"))
+    return False
+
+
+def has_stateful_layers(config: Any) -> bool:
+    text = config.get_text_config()
+    kinds = set(getattr(text, "layer_types", None) or ())
+    has_setting = any(value and _STATEFUL_SETTING.search(name) for name, value in text.to_dict().items())
+    is_rnn = text.model_type.startswith(("rwkv", "xlstm"))
+    return is_rnn or has_setting or not kinds <= _ATTENTION_LAYERS
+
+
+def _is_known(model: str) -> bool:
+    return model in KNOWN_SHAPES and not Path(model).exists()
+
+
+def _read_config(model: str, flag: str) -> Any:
     if Path(model).exists() and not Path(model, "config.json").is_file():
         inside = sorted(Path(model).glob("*/config.json"))
         hint = f"Did you mean {inside[-1].parent}?" if inside else f"Give {flag} a whole model's folder, or a hub id."
         raise RubricRMError(f"{model} holds no model: it has no config.json. {hint}")
     if not Path(model).exists() and (model.count("/") > 1 or model[0] in "/.~"):
         raise RubricRMError(f"The model folder {model} does not exist. Give {flag} a folder or a hub id.")
-    if model in KNOWN_SHAPES and not Path(model).exists():
-        return KNOWN_SHAPES[model]
     from transformers import AutoConfig
 
     try:
-        config = AutoConfig.from_pretrained(model, trust_remote_code=True)  # as OpenRLHF is about to
+        return AutoConfig.from_pretrained(model, trust_remote_code=True)  # as OpenRLHF is about to
     except Exception as error:  # the hub and transformers raise many unrelated types
         reason = str(error).strip().partition("\n")[0]
         if Path(model).exists():
@@ -92,7 +140,17 @@ def read_shape(model: str, flag: str = "--model") -> ModelShape | None:
             f"The model {model} is no folder, and the hub did not give its config.json: {reason}\n"
             f"Check {flag} and the network. A gated model needs its terms accepted, and HF_TOKEN set."
         ) from None
-    return shape_of(config)
+
+
+def load_tokenizer(model: str) -> Any:
+    try:
+        return vision_models.load_tokenizer(model, trust_remote_code=True)  # as OpenRLHF is about to
+    except Exception as error:  # the hub and transformers raise many unrelated types
+        reason = str(error).strip().partition("\n")[0]
+        raise RubricRMError(
+            f"Cannot load the tokenizer of {model}: {reason}\n"
+            "Check the name and the network. A gated model needs its terms accepted, and HF_TOKEN set."
+        ) from None
 
 
 def shape_of(config: Any) -> ModelShape | None:

@@ -27,14 +27,12 @@ from rubric_rm.runs.flags import (
     value_of,
 )
 from rubric_rm.runs.folder import CHECKPOINTS_FOLDER, MODEL_FOLDER
-from rubric_rm.training.doctor.cluster import cluster_address, is_remote
-from rubric_rm.training.doctor.device import choose_device
+from rubric_rm.training.machine import Hardware, choose_device, cluster_address, is_remote
 from rubric_rm.training.plan.dataset import TrainingData, open_data
 from rubric_rm.training.plan.flags import fit_to_cpu, merge, shares_prompts, to_arguments, yielding_to_config
-from rubric_rm.training.plan.hardware import Hardware
-from rubric_rm.training.plan.placement import fitted
+from rubric_rm.training.plan.model import without_leaky_packing
 from rubric_rm.training.plan.policy import check_reward_urls, dropped_settings, found_fields, with_cohort_agent
-from rubric_rm.training.plan.recipe import Recipe
+from rubric_rm.training.plan.recipe import Recipe, fitted
 
 _COLUMNS: dict[Trainer, Flags] = {
     "ppo": {"data.input_key": ["context_messages"], "data.label_key": ["winner"]},
@@ -147,6 +145,7 @@ def make_plan(recipe: Recipe, overrides: Flags, out: Path, device: str | None, a
         flags = with_cohort_agent(flags)
     if chosen == "cpu":
         flags = fit_to_cpu(trainer, flags)
+    flags = without_leaky_packing(flags, {*recipe.users_flags, *overrides}, notices.append)
     return Plan(recipe.name, trainer, _with_absolute_paths(flags), chosen, data, out, address, tuple(notices))
 
 

@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 from rubric_rm.clients.loading import is_url
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.rubric import RUBRIC_COLUMNS
-from rubric_rm.rewards.files import COHORT_AGENT, shipped_name
+from rubric_rm.rewards.files import COHORT_AGENT
 from rubric_rm.runs.flags import AGENT_FLAG, REWARD_FLAG, Flags, is_judge_flag, value_of
-from rubric_rm.training.patches.prompts import GYM_PROMPT
+from rubric_rm.training.patches.prompts import GYM_PROMPT, reward_name
 from rubric_rm.training.plan.dataset import TrainingData
 from rubric_rm.training.plan.flags import yielding_to_config
 
@@ -30,18 +30,24 @@ _HOST = re.compile(r"[\w-]+(?:\.[\w-]+)*\.?|[\da-f:.]+")
 
 def with_cohort_agent(flags: Flags) -> Flags:
     """A policy run that names no reward gets cohort comparison."""
+    agent = value_of(flags, AGENT_FLAG)
+    if agent and not reward_name(agent) and (REWARD_FLAG in flags or any(map(is_judge_flag, flags))):
+        raise RubricRMError(
+            f"OpenRLHF takes an agent's own rewards, so with --{AGENT_FLAG} the judge would never be asked. Drop the "
+            f"agent, or drop --judge and --{REWARD_FLAG} and let the agent give the rewards."
+        )
     return flags if REWARD_FLAG in flags or AGENT_FLAG in flags else {**flags, AGENT_FLAG: [str(COHORT_AGENT)]}
 
 
 def trains_writer(flags: Flags) -> bool:
     """Such a run has a judge as a policy's has, but its model is later asked in the format of its data."""
-    return shipped_name(value_of(flags, REWARD_FLAG)) == "writer"
+    return reward_name(value_of(flags, REWARD_FLAG)) == "writer"
 
 
 def found_fields(data: TrainingData, recipe: Flags, given: Flags) -> Flags:
     """Where the data keeps its prompts and references, if that is not where we would and no flag says."""
     asked, found = {"data.input_key": [_PROMPT_FIELDS[0]], **recipe, **given}, {}
-    reward = shipped_name(value_of(asked, REWARD_FLAG))
+    reward = reward_name(value_of(asked, REWARD_FLAG))
     references = _LABEL_FIELDS.get(reward or "", _REFERENCE_FIELDS if "data.label_key" in recipe else ())
     for flag, names in (("data.input_key", _PROMPT_FIELDS), ("data.label_key", references)):
         # A recipe that names a column of its own means that one.

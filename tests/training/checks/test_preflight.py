@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from rubric_rm import RubricRMError
-from rubric_rm.training.doctor import installation
+from rubric_rm.training import installation
 from rubric_rm.training.launch import review
 from rubric_rm.training.launch import train as launch
 

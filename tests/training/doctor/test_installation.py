@@ -9,8 +9,8 @@ from importlib import metadata
 
 import pytest
 
-from rubric_rm.training.doctor import device
-from rubric_rm.training.doctor.installation import OPENRLHF_VERSION, require_openrlhf
+from rubric_rm.training import machine
+from rubric_rm.training.installation import OPENRLHF_VERSION, require_openrlhf
 
 
 def test_openrlhf_matches_its_wheel_record():
@@ -53,8 +53,8 @@ print([name for name in sys.modules if name.startswith(("rubric_rm.training.patc
 
 @pytest.mark.parametrize(("visible", "inside"), [(None, "0"), ("3,5", "3")])
 def test_the_demo_keeps_to_one_of_several_gpus(visible, inside, monkeypatch):
-    monkeypatch.setattr(device, "_installed_gpus", lambda: 8)
+    monkeypatch.setattr(machine, "_installed_gpus", lambda: 8)
     monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": visible} if visible else {})
-    with device.on_one_gpu():
-        assert (os.environ["CUDA_VISIBLE_DEVICES"], device.count_gpus()) == (inside, 1)
+    with machine.on_one_gpu():
+        assert (os.environ["CUDA_VISIBLE_DEVICES"], machine.count_gpus()) == (inside, 1)
     assert os.environ.get("CUDA_VISIBLE_DEVICES") == visible

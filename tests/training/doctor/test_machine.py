@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 
 from rubric_rm import RubricRMError
 from rubric_rm.cli.main import app
-from rubric_rm.training.doctor import device, flash_attn, installation, machine
-from rubric_rm.training.launch.environment import runtime_env
+from rubric_rm.training import installation, machine
+from rubric_rm.training.launch.job import runtime_env
 from rubric_rm.training.plan.settings import resolve_settings
 from tests.conftest import REPOSITORY
 
@@ -39,7 +39,7 @@ def tools(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.defpath}")
     for name in ("OMP_NUM_THREADS", "DS_SKIP_CUDA_CHECK", "MAX_JOBS", "FLASH_ATTN_CUDA_ARCHS", "CUDA_VISIBLE_DEVICES"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(device, "_installed_gpus", lambda: 1)
+    monkeypatch.setattr(machine, "_installed_gpus", lambda: 1)
     return put
 
 
@@ -97,8 +97,8 @@ def test_a_platform_without_openrlhf_wheels_is_refused_at_once(fact, value, mess
 
 def test_flash_attn_is_built_in_parallel_for_the_card_after_a_notice(tools, pip_calls, tmp_path, monkeypatch):
     tools(capability="8.9")
-    monkeypatch.setattr(flash_attn, "usable_cores", lambda: 2)
-    monkeypatch.setattr(flash_attn, "_GIB_A_JOB", 1)
+    monkeypatch.setattr(installation, "usable_cores", lambda: 2)
+    monkeypatch.setattr(installation, "_GIB_A_JOB", 1)
     notices = []
     installation.install("gpu", notify=lambda notice: notices.append((notice, pip_calls())))
     ((notice, calls_before),) = notices
@@ -147,7 +147,7 @@ def test_deepspeed_accepts_any_minor_version_of_nvcc_in_the_workers(nvcc, builds
 
 def test_an_offloaded_optimizer_gets_its_share_of_the_cores(tools, monkeypatch):
     tools()
-    monkeypatch.setattr("rubric_rm.training.launch.environment.usable_cores", lambda: 64)
+    monkeypatch.setattr("rubric_rm.training.launch.job.usable_cores", lambda: 64)
     monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
     for inherited, threads in (("1", "16"), ("5", "5")):
         monkeypatch.setenv("OMP_NUM_THREADS", inherited)

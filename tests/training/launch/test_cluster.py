@@ -48,7 +48,7 @@ signal.pause()
 
 def gpus_at(address):
     """In a new process, since Ray reads its token once, and an earlier test may have imported it here."""
-    program = f"from rubric_rm.training.doctor.cluster import cluster_gpus; print(cluster_gpus({address!r}))"
+    program = f"from rubric_rm.training.machine import cluster_gpus; print(cluster_gpus({address!r}))"
     return int(subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE, check=True).stdout.split()[-1])
 
 

@@ -11,7 +11,7 @@ import pytest
 from transformers import AutoConfig, AutoTokenizer
 
 from rubric_rm import RubricRMError
-from rubric_rm.training.doctor import device, installation
+from rubric_rm.training import installation, machine
 from rubric_rm.training.launch import train as launch
 from rubric_rm.training.plan.model import KNOWN_SHAPES
 from rubric_rm.training.plan.policy import dropped_settings
@@ -82,10 +82,10 @@ def cards(tmp_path, monkeypatch):
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         monkeypatch.setattr(installation, "require_training_packages", lambda *_: None)
         monkeypatch.setattr(launch, "start_job", lambda *_: pytest.fail("the job was started"))
-        device._installed_gpus.cache_clear()
+        machine._installed_gpus.cache_clear()
 
     yield install
-    device._installed_gpus.cache_clear()
+    machine._installed_gpus.cache_clear()
 
 
 def rows_file(folder, count):
@@ -147,8 +147,8 @@ def test_disk_counts_the_checkpoints_that_are_kept(dry_run, qwen):
 def test_what_cannot_fit_is_refused_with_flags_that_do(recipe, size, card, gpus, remedy, dry_run, published, qwen):
     options = {"model": qwen(size), "gpu_memory": card, "gpus": gpus}
     with pytest.raises(RubricRMError, match=rf"does not fit \w+ cards? of {card} GiB") as refusal:
-        dry_run(recipe or published, **options)
-    flags = re.search(r"`(--.*?)`", str(refusal.value))[1]
+        dry_run(recipe or published, plain := "--share_prompts false", **options)
+    flags = f"{plain} " + re.search(r"`(--.*?)`", str(refusal.value))[1]
     assert remedy in flags
     if more := re.search(r"--gpus (\d+)", flags):
         flags, options["gpus"] = flags.replace(more[0], ""), int(more[1])
@@ -182,7 +182,7 @@ def test_an_offloaded_adam_is_held_against_main_memory(ram_gib, is_warned, cards
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=ram_gib * 2**30 - 2**30))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     warnings = " ".join(dry_run("grpo_24gb", model=None, device="gpu").plan.warnings)
-    assert ("take about 29 GiB of main memory" in warnings) == is_warned
+    assert ("take about 32 GiB of main memory" in warnings) == is_warned
 
 
 def test_what_dynamic_filtering_would_get_wrong_is_said(dry_run, tmp_path):
@@ -311,3 +311,14 @@ def test_a_policys_judge_is_asked_once_and_its_calls_are_counted(dry_run):
 def test_hardware_that_makes_no_sense(options, message, dry_run, published):
     with pytest.raises(RubricRMError, match=message):
         dry_run(published, **options)
+
+
+@pytest.mark.parametrize("recipe", ["grpo_kl_free", "dapo", "dpo", "sft_traces"])
+def test_samples_are_not_packed_for_a_model_with_recurrent_layers(recipe, dry_run, qwen):
+    assert "--ds.packing_samples" in dry_run(recipe, device="gpu").command
+    AutoConfig.for_model("qwen3_next", num_hidden_layers=4, num_experts=2).save_pretrained(model := qwen("0.5B"))
+    done = dry_run(recipe, "--packing_samples", model=model, device="gpu")
+    assert not {"--ds.packing_samples", "--train.dynamic_batch_enable"} & set(done.command)
+    assert "wait for each other" not in " ".join(done.plan.warnings)
+    with pytest.raises(RubricRMError, match=r"leak into each other.*drop --ds\.ring_attn_size"):
+        dry_run(recipe, "--ds.ring_attn_size 2", model=model, device="gpu")

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from rubric_rm.runs.history import append_metrics, read_metrics, save_rollouts, summarise
-from rubric_rm.training.launch.monitor import closing_lines
+from rubric_rm.training.launch.job import closing_lines
 from rubric_rm.training.patches.sharing import NOTICE
 
 

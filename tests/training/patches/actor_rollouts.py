@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 import wrapt
 
+from rubric_rm.training.patches import batches, prefix_tree
 from rubric_rm.training.patches.table import apply_group
 from rubric_rm.training.plan.flags import fit_to_cpu, read_flags
 from rubric_rm.training.plan.settings import resolve_settings
@@ -70,6 +71,29 @@ class Actors:
             )
         return self.policy.fit(self.args.algo.kl.init_coef)
 
+    def train_in_dynamic_batches(self, groups):
+        """Every rank is given the whole rollout, deals it out as the driver would, and takes its own part."""
+        from openrlhf.trainer.ppo_utils import experience, experience_maker
+
+        rank, ranks, samples = torch.distributed.get_rank(), torch.distributed.get_world_size(), []
+        for prompt, outputs, advantages in groups:
+            for output, advantage in zip(outputs, advantages, strict=True):
+                sequences, attention, actions = padded(prompt, [output])
+                masks = {"attention_mask": attention, "action_mask": actions, "total_length": attention.sum(1)}
+                samples.append(experience.Experience(sequences=sequences, advantages=advantage * actions, **masks))
+        self.args.actor.num_gpus_per_node, self.args.rollout.max_tokens_per_gpu = ranks, 150
+        maker = experience_maker.RemoteExperienceMaker(*[None] * 5, self.policy.strategy, self.policy.tokenizer)
+        read = maker.split_rollout_samples(samples)
+        own = read[rank * len(read) // ranks : (rank + 1) * len(read) // ranks]
+        for batch in own:
+            tensors = batch.sequences, batch.action_mask, batch.attention_mask
+            batch.action_log_probs = self.policy.forward(*tensors)
+            batch.base_action_log_probs = self.reference.forward(*tensors)
+        torch.distributed.all_gather_object(parts := [None] * ranks, own)
+        read = [batch for part in parts for batch in part]
+        self.policy.append(experience.balance_experiences(read, self.args)[rank])
+        return self.policy.fit(self.args.algo.kl.init_coef)
+
 
 def padded(prompt, outputs):
     ends = torch.tensor([len(prompt) + len(output) for output in outputs])[:, None]
@@ -95,11 +119,24 @@ def rollout(rank):
     return groups
 
 
+def groups_of_seven(count):
+    random = torch.Generator().manual_seed(0)
+
+    def tokens(most):
+        return torch.randint(3, 250, (int(torch.randint(1, most, (), generator=random)),), generator=random).tolist()
+
+    return [
+        ([9] * 20 + tokens(30), [tokens(16) for _ in range(7)], torch.randn(7, generator=random).tolist())
+        for _ in range(count)
+    ]
+
+
 def two_rollouts(model, flags, zero_stage):
     """The second starts from weights that have left the reference's, so that a KL term has a gradient."""
     from deepspeed.utils import safe_get_full_grad
 
-    actors = Actors(model, flags, zero_stage=zero_stage)
+    is_dynamic = "max_tokens_per_gpu" in flags
+    actors = Actors(model, flags, zero_stage=zero_stage, dynamic_batches=is_dynamic)
     engine, gradients, passes = actors.policy.actor.model, [], Counter()
     take_step, backward, losses = engine._take_model_step, engine.backward, Counter()
 
@@ -116,18 +153,26 @@ def two_rollouts(model, flags, zero_stage):
         passes["training" if torch.is_grad_enabled() else "old"] += inputs[0].numel()
 
     engine._take_model_step, engine.backward = note_gradients, note_loss
-    groups = rollout(torch.distributed.get_rank())
-    logs = [actors.train(groups)]
+    train = actors.train_in_dynamic_batches if is_dynamic else actors.train
+    groups = groups_of_seven(actors.args.rollout.batch_size) if is_dynamic else rollout(torch.distributed.get_rank())
+    logs = [train(groups)]
     engine.module.get_input_embeddings().register_forward_pre_hook(count_tokens)
-    logs.append(actors.train(groups))
+    logs.append(train(groups))
     return {"logs": logs, "losses": list(losses.values()), "gradients": gradients, "tokens": dict(passes)}
 
 
 if __name__ == "__main__":
     apply_group("cpu")
     cases, results = json.loads(sys.argv[1]), {}
-    for way in ("plain", "shared"):
-        if way == "shared":
+    for way in ("plain", "dealt", "shared", "declined"):
+        # The driver learns this from the models, through Ray.
+        batches._dealer.shares_prompts = way == "shared"
+        if way == "dealt":
+            apply_group("under_ray")
+        elif way == "shared":
             apply_group("share_prompts")
-        results[way] = {name: two_rollouts(*case) for name, case in cases.items()}
+            prefix_tree.LOGITS_AT_ONCE = 512 * 20
+        elif way == "declined" and torch.distributed.get_rank() == torch.distributed.get_world_size() - 1:
+            prefix_tree._TOLERANCE[torch.float32] = -1
+        results[way] = {name: two_rollouts(*case) for name, (ways, *case) in cases.items() if way in ways}
     torch.save(results, Path(sys.argv[2]) / f"{torch.distributed.get_rank()}.pt")

@@ -3,7 +3,7 @@
 import sys
 from unittest import mock
 
-from rubric_rm.training.patches.cpu.stand_ins import install_flash_attn
+from rubric_rm.training.patches.cpu import install_flash_attn
 
 
 def value_loss():

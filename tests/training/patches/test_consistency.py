@@ -10,9 +10,9 @@ from rubric_rm import RubricRMError
 from rubric_rm.formats import get_format
 from rubric_rm.rewards.files import shipped_reward_files
 from rubric_rm.training.launch.train import train
-from rubric_rm.training.patches import consistency
-from rubric_rm.training.patches.consistency import in_both_orders, mirrored
-from rubric_rm.training.patches.options import Options
+from rubric_rm.training.patches import rewards as consistency
+from rubric_rm.training.patches.rewards import in_both_orders, mirrored
+from rubric_rm.training.patches.table import Options
 from tests.formats.examples import MULTI_TURN, PAIR, chatml, hostile_pairs
 
 

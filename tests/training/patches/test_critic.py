@@ -8,7 +8,7 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText
 
 from rubric_rm import RubricRMError
-from rubric_rm.training.patches.critic.model import ImageCritic, TokensWithImages
+from rubric_rm.training.patches.image_critic import ImageCritic, TokensWithImages
 from rubric_rm.vision import load_tokenizer, process, render_chat
 from tests.tiny_vision_models import picture
 

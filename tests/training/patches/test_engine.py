@@ -15,8 +15,8 @@ from rubric_rm.clients.local.decoding import (
     decode,
     decoder_for,
 )
-from rubric_rm.training.patches.cpu.engine import CpuEngine
-from rubric_rm.training.patches.cpu.stand_ins import SamplingParams
+from rubric_rm.training.patches.cpu import SamplingParams
+from rubric_rm.training.patches.cpu_engine import CpuEngine
 
 SIZES = {"vocab_size": 40, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 PROMPTS = [(5, 6, 7, 8, 9, 10, 11), (12, 13), (5, 6, 7, 8, 9, 10, 11), (20, 21, 22, 23), (12, 13), (30,)]

@@ -17,10 +17,10 @@ from rubric_rm import RubricRMError
 from rubric_rm.runs.history import read_metrics
 from rubric_rm.training.launch.ray_head import LOOPBACK_ONLY
 from rubric_rm.training.launch.train import train
+from rubric_rm.training.patches.prefix_tree import PrefixTree, SharedPass
 from rubric_rm.training.patches.sharing import NOTICE
-from rubric_rm.training.patches.sharing.forward import SharedPass
-from rubric_rm.training.patches.sharing.prefix_tree import PrefixTree
 from rubric_rm.training.plan.flags import shares_prompts
+from rubric_rm.training.plan.recipe import load_recipe
 from tests.conftest import REPOSITORY
 from tests.training.patches.actor_rollouts import padded
 
@@ -35,6 +35,14 @@ SETTINGS = {
 }
 CASES = [(family, name, 0) for family in ("llama", "qwen2") for name in SETTINGS]
 CASES += [("llama", "no-kl", 2), ("qwen2", "no-kl", 3), ("llama", "kl", 3)]
+DYNAMIC = f"{KL} --rollout.n_samples_per_prompt 7 --rollout.batch_size 4 --train.max_tokens_per_gpu 150"
+DYNAMIC += " --train.micro_batch_size 1 --actor.gradient_checkpointing_enable"
+# OpenRLHF's own dealer gives a step other samples than ours, unless the rollout is one step.
+DYNAMIC_CASES = {
+    "one step": (("plain", "shared", "declined"), "--train.batch_size 28"),
+    "steps that split a group": (("dealt", "shared"), "--train.batch_size 4"),
+    "two steps": (("dealt", "shared"), "--train.batch_size 14"),
+}
 
 
 def small_model(family, **options):
@@ -56,7 +64,9 @@ def ranks(request, tiny_model, tmp_path_factory):
     # Adam's first step has the same size for a gradient that is only rounding, unless its epsilon is large.
     sizes = f"--rollout.batch_size {2 * count} --train.batch_size {16 * count} --train.micro_batch_size 8"
     sizes += " --actor.adam.lr 1e-2 --actor.adam.eps 1e-2"
-    cases = {str(case): (str(folder / case[0]), f"{sizes} {SETTINGS[case[1]]}", case[2]) for case in CASES}
+    cases = {str(c): (("plain", "shared"), str(folder / c[0]), f"{sizes} {SETTINGS[c[1]]}", c[2]) for c in CASES}
+    for name, (ways, flags) in DYNAMIC_CASES.items():
+        cases[name] = (ways, str(folder / "qwen2"), f"{sizes} {DYNAMIC} {flags}", 3)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     group = {**os.environ, **LOOPBACK_ONLY, "WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1"}
@@ -69,7 +79,8 @@ def ranks(request, tiny_model, tmp_path_factory):
         finally:
             for job in jobs:
                 job.kill()
-    assert NOTICE not in (folder / "log").read_text()
+    # From each rank's actor and reference, in the one case in which the last rank declines.
+    assert (folder / "log").read_text().count(NOTICE) == 2 * count
     return [torch.load(folder / f"{rank}.pt") for rank in range(count)]
 
 
@@ -91,6 +102,25 @@ def test_losses_and_gradients_are_those_of_the_plain_passes(ranks):
     assert without_kl["training"] < with_kl["training"] * 0.6, "a group without advantages was read"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("case", DYNAMIC_CASES)
+def test_so_they_are_in_dynamic_batches_and_a_rank_that_declines_stalls_nobody(case, ranks):
+    first, *others = DYNAMIC_CASES[case][0]
+
+    def losses(way):  # the ranks hold other samples each way
+        return [sum(step) for step in zip(*(rank[way][case]["losses"] for rank in ranks), strict=True)]
+
+    def tokens(way):
+        return sum(rank[way][case]["tokens"]["training"] for rank in ranks)
+
+    for way in others:
+        assert losses(way) == pytest.approx(losses(first), rel=1e-4)
+        for expected, found in zip(*(ranks[0][name][case]["gradients"] for name in (first, way)), strict=True):
+            assert (found - expected).norm() < 1e-4 * expected.norm()
+        assert (tokens(way) < 0.7 * tokens(first)) == (way == "shared")
+    assert ranks[0]["shared"][case]["logs"][1]["kl"] > 1e-4
+
+
 @settings(deadline=None, max_examples=200)
 @given(st.lists(st.lists(st.integers(1, 2), min_size=1, max_size=6), min_size=1, max_size=6))
 def test_a_tree_holds_each_prefix_once(outputs):
@@ -108,27 +138,27 @@ def first_batch(model, *, shift=0.0):
         log_probs = model(rows, attention_mask=attention).logits[:, :-1].log_softmax(-1)
         return (log_probs.gather(2, rows[:, 1:, None])[..., 0] + shift) * mask
 
-    return SharedPass(SimpleNamespace(model=model, temperature=1.0)).takes(plain, sequences, wanted, attention)
+    return SharedPass(SimpleNamespace(model=model, temperature=1.0)).decide(plain, sequences, wanted, attention)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
-def test_the_first_batch_is_checked_against_the_plain_pass(family, capsys):
-    assert first_batch(small_model(family)) and not capsys.readouterr().out
-    assert not first_batch(small_model(family), shift=0.01)
-    assert f"{NOTICE}the shared pass differed from the plain one by 0.01" in capsys.readouterr().out
+def test_the_first_batch_is_checked_against_the_plain_pass(family):
+    assert first_batch(small_model(family)) is None
+    assert "differed from the plain one by 0.01" in first_batch(small_model(family), shift=0.01)
 
 
 @pytest.mark.parametrize(
     ("family", "options", "reason"),
     [("mistral", {"sliding_window": 64}, "full attention"), ("llama", {"attention_dropout": 0.1}, "dropout")],
 )
-def test_what_a_short_batch_would_not_expose_is_refused(family, options, reason, capsys):
-    assert not first_batch(small_model(family, **options).eval())
-    assert reason in capsys.readouterr().out
+def test_what_a_short_batch_would_not_expose_is_refused(family, options, reason):
+    assert reason in first_batch(small_model(family, **options).eval())
 
 
-def test_it_is_on_by_default_only_where_it_has_run(tiny_model, greetings, tmp_path):
+def test_it_is_on_by_default_wherever_it_saves_work(tiny_model, greetings, tmp_path):
     assert [shares_prompts("ppo", {}, device) for device in ("cpu", "gpu")] == [True, False]
+    assert shares_prompts("ppo", load_recipe("grpo_kl_free").flags, "gpu")
+    assert not any(shares_prompts(r.trainer, r.flags, "gpu") for r in map(load_recipe, ("ppo", "sft_traces")))
     assert shares_prompts("sft", {"share_prompts": []}, "gpu") and not shares_prompts("dpo", {}, "cpu")
     for recipe, value, error in (("sft_traces", "maybe", "Give true or false"), ("dpo", "true", "DPO cannot")):
         with pytest.raises(RubricRMError, match=error):

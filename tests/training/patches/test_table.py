@@ -3,20 +3,18 @@
 import json
 import shutil
 from dataclasses import fields
-from importlib import import_module
 
 import pytest
 
-from rubric_rm.training.doctor.installation import require_openrlhf
+from rubric_rm.training.installation import require_openrlhf
 from rubric_rm.training.patches import table
-from rubric_rm.training.patches.options import Options
+from rubric_rm.training.patches.table import Options
 
 
 def test_every_target_and_every_wrapper_exists():
     table.require_targets(Options(**{field.name: True for field in fields(Options)}))
     for patch in table.patches():
-        module = import_module(f"rubric_rm.training.patches.{table._groups()[patch.group]['module']}")
-        assert patch.wrapper is None or callable(getattr(module, patch.wrapper))
+        assert patch.wrapper is None or callable(table.function_of(patch.wrapper))
         assert patch.reason.endswith(".") and patch.retired_by.endswith(".")
 
 

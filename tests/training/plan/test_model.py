@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rubric_rm.clients.local.shared_prefix import has_plain_attention
-from rubric_rm.training.plan.model import KNOWN_SHAPES, SHAREABLE_TYPES, read_shape, shape_of
+from rubric_rm.training.plan.model import KNOWN_SHAPES, SHAREABLE_TYPES, has_stateful_layers, read_shape, shape_of
 
 
 @pytest.mark.parametrize(
@@ -43,3 +43,38 @@ def test_a_model_that_is_no_transformer_has_no_shape():
 )
 def test_known_models_have_their_published_sizes(name, billions):
     assert KNOWN_SHAPES[f"{name}-Instruct"].parameters == pytest.approx(billions * 1e9, abs=1e7)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "bamba",
+        "deepseek_v4",
+        "falcon_h1",
+        "falcon_mamba",
+        "granitemoehybrid",
+        "jamba",
+        "lfm2",
+        "mamba",
+        "mamba2",
+        "minimax",
+        "nemotron_h",
+        "olmo_hybrid",
+        "qwen3_5",
+        "qwen3_5_moe",
+        "qwen3_next",
+        "recurrent_gemma",
+        "rwkv",
+        "xlstm",
+        "zamba",
+        "zamba2",
+        "zaya",
+    ],
+)
+def test_layers_that_carry_a_state_are_recognised(family):
+    assert has_stateful_layers(AutoConfig.for_model(family))
+
+
+@pytest.mark.parametrize("family", [*sorted(SHAREABLE_TYPES), "gpt2", "gemma3", "gpt_oss", "llama4", "qwen2_5_vl"])
+def test_attention_alone_carries_none(family):
+    assert not has_stateful_layers(AutoConfig.for_model(family))

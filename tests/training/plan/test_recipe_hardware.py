@@ -11,9 +11,8 @@ from rubric_rm.runs.folder import RunRecord, claim
 from rubric_rm.training.plan.flags import merge, read_flags
 from rubric_rm.training.plan.memory import Workload, engine_gib, estimate_memory
 from rubric_rm.training.plan.model import KNOWN_SHAPES
-from rubric_rm.training.plan.placement import fitted
 from rubric_rm.training.plan.planning import make_plan
-from rubric_rm.training.plan.recipe import Recipe, load_recipe, shipped_recipes
+from rubric_rm.training.plan.recipe import Recipe, fitted, load_recipe, shipped_recipes
 from rubric_rm.training.plan.settings import gpus_needed, resolve_settings
 from tests.training.plan.test_recipes import script_arguments
 

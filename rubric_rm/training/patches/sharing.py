@@ -1,16 +1,27 @@
-"""Where the shared pass enters OpenRLHF, and the passes that a rollout with one optimizer step can do without."""
+"""`--share_prompts`: OpenRLHF's trainers read once what the rows of a micro-batch have in common.
+
+Only the model's forward pass is replaced. Losses, their normalisers and the optimizer stay OpenRLHF's.
+"""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.runs.flags import SHARING_FLAG
-from rubric_rm.training.patches.sharing import NOTICE
+from rubric_rm.training.patches.batches import micro_batches, partitioned, rows_of
+from rubric_rm.training.patches.table import current_options
+
+# Begins each line that a worker prints about sharing, so that `rubric-rm train` can pass it on from the log.
+NOTICE = "Prompts are not shared: "
+# The shared pass holds this many logits at a time, which is 1 GiB in float32.
+LOGITS_AT_ONCE = 2**28
+
 
 _Call = Callable[..., Any]
 
@@ -57,14 +68,27 @@ def shared_forward(forward: _Call, actor: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _can_share(forward: _Call, actor: Any, call: dict[str, Any], wanted: Any) -> bool:
-    from rubric_rm.training.patches.sharing.forward import SharedPass
+    from rubric_rm.training.patches.prefix_tree import SharedPass
 
-    is_split = call.get("ring_attn_group") is not None
     if not hasattr(actor, "shared_pass"):
-        actor.shared_pass = SharedPass(actor)
-        if is_split:
-            print(f"{NOTICE}ring attention splits each sequence. OpenRLHF's own passes run instead.", flush=True)
-    return not is_split and actor.shared_pass.takes(forward, call["sequences"], wanted, call["attention_mask"])
+        is_split = call.get("ring_attn_group") is not None
+        actor.shared_pass = SharedPass(actor, is_split=is_split, cpu_autocast=current_options().cpu_autocast)
+        if reason := actor.shared_pass.decide(forward, call["sequences"], wanted, call["attention_mask"]):
+            print(f"{NOTICE}{reason}. OpenRLHF's own passes run instead.", flush=True)
+    if _shares(actor) and (call["attention_mask"][:, :-1] < call["attention_mask"][:, 1:]).any():
+        raise RubricRMError(f"A batch is padded on the left, unlike the first. Add --{SHARING_FLAG} false.")
+    return _shares(actor)
+
+
+def _shares(actor: Any) -> bool:
+    return hasattr(actor, "shared_pass") and actor.shared_pass.is_verified
+
+
+def shares_after_reading(worker: Any, *batch: Any) -> bool:
+    """Runs in each of the Ray actors that hold the policy or the reference, which decide on their first batch."""
+    worker.forward(*batch)
+    worker.empty_cache()
+    return _shares(worker.actor if hasattr(worker, "actor") else worker.model)
 
 
 def _takes_one_step(trainer: Any) -> bool:
@@ -123,7 +147,26 @@ def note_loss_masks(iterate: _Call, _: None, args: Any, kwargs: Any) -> Iterator
         _now.loss_mask = None
 
 
+def batch_by_trees(setup: _Call, buffer: Any, args: Any, kwargs: Any) -> None:
+    """OpenRLHF first counts each step's micro-batches, and then cuts each step into as many as any rank needs."""
+    trainer = _now.trainer
+    if trainer is None or buffer is not trainer.replay_buffer or not _shares(trainer.actor):
+        setup(*args, **kwargs)
+        return
+    budget, counted, cut = trainer.args.train.max_tokens_per_gpu, iter(buffer.items), iter(buffer.items)
+
+    def batches(samples: Iterator[Any], lengths: list[int], count: int = 0) -> list[list[int]]:
+        rows = rows_of(islice(samples, len(lengths)), shared=True)
+        return [[row.place for row in batch] for batch in micro_batches(rows, budget, count=count)]
+
+    with partitioned(
+        type(buffer).__module__,
+        lambda lengths, *_: len(batches(counted, lengths)),
+        lambda lengths, count, **_: batches(cut, lengths, count),
+    ):
+        setup(*args, **kwargs)
+
+
 def keep_groups_together(loader: _Call, _: None, args: Any, kwargs: Any) -> Any:
     """The prompts are in a random order already."""
-    shared = getattr(_now.trainer.actor, "shared_pass", None)
-    return loader(*args, **(kwargs | {"shuffle": False} if shared and shared.is_verified else kwargs))
+    return loader(*args, **(kwargs | {"shuffle": False} if _shares(_now.trainer.actor) else kwargs))

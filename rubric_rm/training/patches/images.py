@@ -1,4 +1,4 @@
-"""The places where OpenRLHF keeps images from a critic, opened from outside. Its losses are not touched."""
+"""Gets images through to a critic, inside OpenRLHF's own critic worker and trainer. Its losses are not touched."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from rubric_rm.training.patches.options import current_options
+from rubric_rm.training.patches.table import current_options
 from rubric_rm.vision import is_processor, load_tokenizer, merge_image_inputs
 
 _Call = Callable[..., Any]
@@ -31,7 +31,7 @@ def _load(model: str, freeze_vision: bool, *, ds_config: Any, param_dtype: str, 
     from openrlhf.utils.utils import convert_to_torch_dtype
     from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
-    from rubric_rm.training.patches.critic.model import ImageCritic
+    from rubric_rm.training.patches.image_critic import ImageCritic
 
     sharding = None
     if ds_config["zero_optimization"]["stage"] == 3:
@@ -60,7 +60,7 @@ def remember_images(make: _Call, maker: Any, args: Any, kwargs: Any) -> Any:
 
 
 def send_images(dispatch: _Call, maker: Any, args: Any, kwargs: Any) -> Any:
-    from rubric_rm.training.patches.critic.model import TokensWithImages
+    from rubric_rm.training.patches.image_critic import TokensWithImages
 
     if args[0] is maker.critic_model_group:
         kwargs = kwargs | {"sequences": list(map(TokensWithImages, kwargs["sequences"], maker.images))}
@@ -68,7 +68,7 @@ def send_images(dispatch: _Call, maker: Any, args: Any, kwargs: Any) -> Any:
 
 
 def train_on_images(step: _Call, _: Any, args: Any, kwargs: Any) -> Any:
-    from rubric_rm.training.patches.critic.model import TokensWithImages
+    from rubric_rm.training.patches.image_critic import TokensWithImages
 
     batch, *rest = args
     return step(replace(batch, sequences=TokensWithImages(batch.sequences, batch.mm_train_inputs)), *rest, **kwargs)

@@ -1,10 +1,11 @@
-"""What pip cannot supply: a Python and a platform that OpenRLHF has wheels for, a driver, and compilers.
+"""The machine that trains: its GPUs, its cluster, and what pip cannot supply, such as a driver and compilers.
 
-These checks import no torch and download nothing, so they come before any installation.
+Nothing here imports torch or downloads anything, so it works before any installation.
 """
 
 from __future__ import annotations
 
+import math
 import os
 import platform
 import re
@@ -12,12 +13,141 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+from urllib.parse import urlsplit
 
 import psutil
+
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.runs.flags import Device
+
+DEVICE_VARIABLE = "RUBRIC_RM_DEVICE"
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+CPU_NOTICE = "CPU mode (no GPU in use): OpenRLHF runs in float32, with a transformers engine in place of vLLM."
+
+
+def choose_device(asked: str | None = None, *, gpus_elsewhere: bool = False) -> Device:
+    """`asked`, else RUBRIC_RM_DEVICE, else a GPU if this machine or its cluster has one."""
+    choice = asked if asked not in (None, "auto") else os.environ.get(DEVICE_VARIABLE) or "auto"
+    if choice not in ("auto", "cpu", "gpu"):
+        raise RubricRMError(f"--device or {DEVICE_VARIABLE} is {choice!r}. Use auto, cpu or gpu.")
+    return "gpu" if choice == "gpu" or (choice == "auto" and (gpus_elsewhere or count_gpus())) else "cpu"
+
+
+def count_gpus() -> int:
+    """The NVIDIA GPUs that a process started from here would see, found without importing torch."""
+    visible = os.environ.get(_VISIBLE)
+    if visible is None:
+        return _installed_gpus()
+    names = [name for name in visible.split(",") if name.strip() not in ("", "-1")]
+    return len(names) if _installed_gpus() else 0
+
+
+@contextmanager
+def on_one_gpu() -> Iterator[None]:
+    """DeepSpeed's launcher takes every GPU that it sees, and a small batch does not divide among many."""
+    visible, has_several = os.environ.get(_VISIBLE), count_gpus() > 1
+    if has_several:
+        os.environ[_VISIBLE] = (visible or "0").partition(",")[0]
+    try:
+        yield
+    finally:
+        if visible is None:
+            os.environ.pop(_VISIBLE, None)
+        else:
+            os.environ[_VISIBLE] = visible
+
+
+@cache
+def _installed_gpus() -> int:
+    if not shutil.which("nvidia-smi"):
+        return 0
+    listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True, check=False)
+    return sum(line.startswith("GPU ") for line in listing.stdout.splitlines())
+
+
+_USUAL_CARD_GIB = 80
+
+
+@dataclass(frozen=True)
+class Hardware:
+    # How many GPUs SFT or DPO runs on. A run under Ray names its own.
+    gpus: int = 1
+    card_gib: float = _USUAL_CARD_GIB
+    # Whether the card's size was neither given nor measured.
+    is_assumed: bool = True
+
+
+def find_hardware(
+    gpus: int | None, card_gib: float | None, stated: tuple[int | None, float | None], *, is_here: bool
+) -> Hardware:
+    """`stated` are the recipe's number and size of GPUs. `is_here` says that the run is not for a cluster elsewhere."""
+    if gpus is not None and gpus < 1:
+        raise RubricRMError(f"--gpus is {gpus}. Give 1 or more.")
+    if card_gib is not None and not 0 < card_gib < math.inf:
+        raise RubricRMError(f"--gpu-memory is {card_gib:g}. Give one GPU's memory in GiB, such as 80.")
+    present = count_gpus() if is_here else 0
+    known = card_gib or (_smallest_card_gib() if present else None)
+    return Hardware(gpus or present or stated[0] or 1, known or stated[1] or _USUAL_CARD_GIB, is_assumed=not known)
+
+
+def _smallest_card_gib() -> float | None:
+    """None where nvidia-smi does not say, as for a MIG slice or unified memory."""
+    visible = [f"--id={names}"] if (names := os.environ.get("CUDA_VISIBLE_DEVICES")) else []
+    command = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits", *visible]
+    listing = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    sizes = re.findall(r"^\s*(\d+)(?: MiB)?\s*$", listing, re.MULTILINE)
+    return round(min(map(int, sizes)) / 1024, 1) if sizes else None
+
+
+AUTOSCALING_VARIABLE = "RUBRIC_RM_AUTOSCALING"
+_DEFAULT_GCS_PORT, _DEFAULT_DASHBOARD_PORT = 6379, 8265
+
+
+def cluster_address(asked: str | None) -> str | None:
+    """The dashboard URL from `--address` or Ray's own variables, or None where no cluster is named."""
+    address = asked or os.environ.get("RAY_API_SERVER_ADDRESS") or os.environ.get("RAY_ADDRESS")
+    if not address or address == "local":
+        return None
+    try:
+        url = urlsplit(address if "://" in address else f"http://{'127.0.0.1' if address == 'auto' else address}")
+        port = url.port
+    except ValueError:
+        url = None
+    if url is None or url.scheme not in ("http", "https") or not url.hostname or url.username:
+        raise RubricRMError(
+            "--address or RAY_ADDRESS must be the Ray dashboard's URL, such as http://127.0.0.1:8265, without a "
+            "password. Ray reads a token from RAY_AUTH_TOKEN."
+        )
+    if "://" not in address and port in (None, _DEFAULT_GCS_PORT):
+        return f"http://{url.hostname}:{_DEFAULT_DASHBOARD_PORT}"
+    return url.geturl().rstrip("/")
+
+
+def is_remote(address: str) -> bool:
+    return urlsplit(address).hostname not in ("127.0.0.1", "localhost", "::1")
+
+
+def cluster_gpus(address: str) -> int:
+    """The GPUs, real or logical, of the cluster's live nodes."""
+    from ray.util.state import list_nodes
+
+    try:
+        nodes: Any = list_nodes(address=address, filters=[("state", "=", "ALIVE")], limit=10_000, timeout=30)
+    except Exception as error:  # Ray wraps connection and permission errors in several types
+        reason = str(error).strip().partition("\n")[0]
+        raise RubricRMError(
+            f"Cannot reach the Ray dashboard at {address}: {reason}\n"
+            "Start the cluster, or leave out --address and unset RAY_ADDRESS to train on this machine."
+        ) from None
+    return int(sum(node.resources_total.get("GPU", 0) for node in nodes))
+
 
 TORCH_VERSION = "2.13.0"
 SKIP_CUDA_CHECK = "DS_SKIP_CUDA_CHECK"

@@ -6,8 +6,15 @@ from rubric_rm.core.errors import RubricRMError
 from rubric_rm.runs.flags import AGENT_FLAG, CONSISTENCY_FLAG, Flags, Trainer, trains_policy
 from rubric_rm.training.plan.flags import INTERVAL_FLAGS, consistency_form
 from rubric_rm.training.plan.planning import Plan
-from rubric_rm.training.plan.schedule import Schedule, count_steps, data_parallel_ranks
-from rubric_rm.training.plan.settings import Settings, resolve_settings, role_sizes, setting
+from rubric_rm.training.plan.settings import (
+    Schedule,
+    Settings,
+    count_steps,
+    data_parallel_ranks,
+    resolve_settings,
+    role_sizes,
+    setting,
+)
 
 # OpenRLHF divides by these or hands them on unread, some only after a step.
 _POSITIVE = (

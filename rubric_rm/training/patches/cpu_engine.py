@@ -16,7 +16,7 @@ from rubric_rm.clients.local.decoding import DecodingParams, Generation, ImageDe
 from rubric_rm.clients.local.packed_weights import pack_weights
 from rubric_rm.clients.local.shared_prefix import can_share_prefixes
 from rubric_rm.core.pair import IMAGE_MARKER
-from rubric_rm.training.patches.cpu.weight_sync import WeightGroup
+from rubric_rm.training.patches.cpu import WeightGroup
 from rubric_rm.vision import is_processor, load_tokenizer, process, render_chat, text_side
 
 _T = TypeVar("_T")

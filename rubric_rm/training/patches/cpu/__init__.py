@@ -1,1 +1,0 @@
-"""All that adapts OpenRLHF to a machine without a GPU. None of it loads on a GPU."""

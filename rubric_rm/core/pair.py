@@ -4,24 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from pathlib import Path
+from typing import Any, Literal
 
+from rubric_rm.core.episode import Episode, Response
+from rubric_rm.core.episode import Message as Message
 from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.images import read_images
+from rubric_rm.core.messages import IMAGE_MARKER as IMAGE_MARKER
+from rubric_rm.core.messages import IMAGE_PART, BadMessage, image_parts, read_response, read_turns
 
 Verdict = Literal["A", "B"]
-# Where an image stands in a user turn, in OpenRLHF's spelling.
-IMAGE_MARKER = "<image>"
-ROLES = ("system", "user", "assistant", "tool")
-
-
-class Message(NamedTuple):
-    """One turn. `role` is one of system, user, assistant and tool."""
-
-    role: str
-    content: str
-
-
-Turns = str | Sequence[Message | Mapping[str, str]]
+Turns = str | Sequence[Message | Mapping[str, Any]]
 
 
 def opposite(verdict: Verdict) -> Verdict:
@@ -63,8 +57,9 @@ class Pair:
         """
         if winner not in ("A", "B", None):
             raise RubricRMError(f"winner is {winner!r}. Use 'A', 'B' or None.")
-        turns = as_messages(prompt), as_messages(a, "assistant", "a"), as_messages(b, "assistant", "b")
-        return cls(*turns, winner, _images(images), rubric, reference)
+        asked = Prompt.of(prompt, images, rubric, reference)
+        sides = as_messages(a, "assistant", "a"), as_messages(b, "assistant", "b")
+        return cls(asked.conversation, *sides, winner, asked.images, rubric, reference)
 
     def swapped(self) -> Pair:
         """The same pair in the other order, with its label flipped to match."""
@@ -83,39 +78,36 @@ class Prompt:
 
     @classmethod
     def of(
-        cls, prompt: Turns, images: Sequence[Any] = (), rubric: str | None = None, reference: str | None = None
+        cls,
+        prompt: Turns,
+        images: Sequence[Any] = (),
+        rubric: str | None = None,
+        reference: str | None = None,
+        *,
+        folders: Sequence[Path] | None = None,
     ) -> Prompt:
-        return cls(as_messages(prompt), _images(images), rubric, reference)
+        """Images are `images`, or the prompt's own image parts. A path is read under `folders`, by default here."""
+        conversation = as_messages(prompt)
+        sources = list(images) if isinstance(images, list | tuple) else [images] if images else []
+        if any(IMAGE_PART in turn.content for turn in conversation):
+            sources = sources or list(image_parts(prompt))
+            conversation = tuple(Message(role, text.replace(IMAGE_PART, IMAGE_MARKER)) for role, text in conversation)
+        shown = read_images(sources, [Path.cwd()] if folders is None else folders) if sources else ()
+        return cls(conversation, shown, rubric, reference)
 
     def pair(self, a: Turns, b: Turns) -> Pair:
         sides = as_messages(a, "assistant", "a"), as_messages(b, "assistant", "b")
         return Pair(self.conversation, *sides, None, self.images, self.rubric, self.reference)
 
 
-def _images(images: Any) -> tuple[str, ...]:
-    if not images:
-        return ()
-    # Imported here, since a reward file must load in milliseconds.
-    from pathlib import Path
-
-    from rubric_rm.core.images import read_images
-
-    return read_images(images if isinstance(images, list | tuple) else [images], [Path.cwd()])
-
-
-def as_messages(value: Turns, default_role: str = "user", argument: str = "prompt") -> tuple[Message, ...]:
-    if isinstance(value, str):
-        return (Message(default_role, value),)
-    if not isinstance(value, Sequence) or not value:
+def as_messages(value: Turns, default_role: str = "user", argument: str = "prompt") -> Episode:
+    """A prompt or a response as a program gives it. Its text is kept as it is, end tokens and whitespace included."""
+    if isinstance(value, Response):
+        return read_response(value)
+    if not (steps := read_turns(value, default_role, argument)):
         raise RubricRMError(f"{argument} is {value!r:.60}. Give a string or a non-empty list of messages.")
-    return tuple(_message(turn, f"{argument}[{index}]") for index, turn in enumerate(value))
-
-
-def _message(turn: object, place: str) -> Message:
-    fields = turn._asdict() if isinstance(turn, Message) else turn
-    if not isinstance(fields, Mapping) or not isinstance(fields.get("content"), str):
-        raise RubricRMError(f"{place} is {turn!r:.60}. A message needs a 'role' and a string 'content'.")
-    role = "system" if fields.get("role") == "developer" else fields.get("role")
-    if role not in ROLES:
-        raise RubricRMError(f"{place} has the role {role!r}. Use one of {', '.join(ROLES)}.")
-    return Message(role, fields["content"])
+    if any(IMAGE_PART in text for role, text in steps if role != "user" or default_role != "user") and list(
+        image_parts(value)
+    ):
+        raise BadMessage("not_text", f"{argument} has an image part outside the prompt's user turns. Leave it out.")
+    return steps

@@ -6,13 +6,14 @@ import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
+from rubric_rm.core.episode import public
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Judgment
 from rubric_rm.core.pair import Pair, Verdict
-from rubric_rm.formats.inert import make_inert
-from rubric_rm.formats.layout import escaped, referring_to_images, render_pair, with_image_markers
+from rubric_rm.formats.render import Chat, escape, escaped_pair, escaper, with_image_markers, write_pair
 
 PRINCIPLE_HEADING = "Judge by this principle:\n"
 RUBRIC_HEADING = "The rubric for this request is given. Judge by it, and add no criteria of your own:\n"
@@ -52,23 +53,59 @@ class Format(ABC):
         return type(self).messages is Format.messages
 
     @property
-    def _needs(self) -> frozenset[str]:
+    def needs(self) -> frozenset[str]:
         """Those of "rubric" and "reference" without which there is no prompt."""
         return frozenset()
 
     @property
-    def _marker_pattern(self) -> re.Pattern[str] | None:
+    def marker_pattern(self) -> re.Pattern[str] | None:
         """For markers that have many spellings: what stands before the place where each is broken up."""
         return None
 
     @property
-    def _grammar(self) -> str:
+    def grammar(self) -> str:
         """The published grammar that the parser reads, if any. In these the last verdict counts."""
         return ""
 
+    _needs = property(lambda self: self.needs)
+    _grammar = property(lambda self: self.grammar)
+
+    @property
+    def parser_format(self) -> Format:
+        """The format whose parser reads this one's outputs."""
+        return self
+
+    @property
+    def has_verdict_token(self) -> bool:
+        """Whether one token names the better side, so that its probability is the verdict's."""
+        return True
+
+    @property
+    def writes_rubric_first(self) -> bool:
+        """Whether the judge writes one rubric for a prompt, in a call of its own, before it sees any response."""
+        return False
+
+    def may_be_draft(self, text: str, prompt: str = "") -> bool:
+        """Whether a verdict in an output that was cut short may not be the judge's last word."""
+        return bool(self.grammar)
+
     def messages(self, pair: Pair) -> list[dict[str, str]]:
         """The chat that asks for a judgment of `pair`, with `<image>` for each image. It never depends on the label."""
-        pair = referring_to_images(escaped(pair, self.markers, self._marker_pattern))
+        return self._messages(pair, ())
+
+    def chat(self, pair: Pair, tokens: Sequence[str] = (), principle: str | None = None) -> Chat:
+        """`messages` for one model: its special `tokens` are escaped too, and `principle` is a standard to apply."""
+        if type(self).messages is Format.messages:
+            chat = self._messages(pair, tokens)
+        else:  # a format that writes its own chat is handed text that is safe to write
+            chat = self.messages(escaped_pair(pair, escaper(tokens)) if tokens else _public(pair))
+        return self.with_principle(chat, principle, tokens) if principle else chat
+
+    def _patterns(self) -> tuple[re.Pattern[str], ...]:
+        return (self.marker_pattern,) if self.marker_pattern else ()
+
+    def _messages(self, pair: Pair, tokens: Sequence[str]) -> Chat:
+        pair = escaped_pair(pair, escaper((*tokens, *self.markers), patterns=self._patterns()))
         chat = self._chat(pair)
         if (pair.rubric or pair.reference) and (given := self._given(pair)):
             chat = _before_judged_text(chat, given)
@@ -77,14 +114,15 @@ class Format(ABC):
     def _given(self, pair: Pair) -> str:
         """The pair's rubric and reference, as far as `_chat` has no place of its own for them."""
         parts = ((RUBRIC_HEADING, pair.rubric), (REFERENCE_HEADING, pair.reference))
-        return "\n\n".join(heading + make_inert(text.strip()) for heading, text in parts if text)
+        return "\n\n".join(heading + text.strip() for heading, text in parts if text)
 
-    def _chat(self, pair: Pair) -> list[dict[str, str]]:
-        return [{"role": "system", "content": self.instructions}, {"role": "user", "content": render_pair(pair)}]
+    def _chat(self, pair: Pair) -> Chat:
+        """The chat for a pair whose text is escaped already."""
+        return [{"role": "system", "content": self.instructions}, {"role": "user", "content": write_pair(pair)}]
 
-    def with_principle(self, messages: list[dict[str, str]], principle: str) -> list[dict[str, str]]:
+    def with_principle(self, messages: Chat, principle: str, tokens: Sequence[str] = ()) -> Chat:
         """`messages`, from this format, with a standard for the judge to apply, placed before all judged text."""
-        return _before_judged_text(messages, f"{PRINCIPLE_HEADING}{make_inert(principle)}")
+        return _before_judged_text(messages, f"{PRINCIPLE_HEADING}{escape(principle, tokens)}")
 
     @abstractmethod
     def parse(self, text: str, prompt: str = "", *, strict: bool = False) -> Judgment:
@@ -109,7 +147,11 @@ class Format(ABC):
         return [_SAMPLE]
 
 
-def _before_judged_text(messages: list[dict[str, str]], text: str) -> list[dict[str, str]]:
+def _public(pair: Pair) -> Pair:
+    return replace(pair, conversation=public(pair.conversation), a=public(pair.a), b=public(pair.b))
+
+
+def _before_judged_text(messages: Chat, text: str) -> Chat:
     first = messages[0]
     parts = (first["content"], text) if first["role"] == "system" else (text, first["content"])
     return [{**first, "content": "\n\n".join(parts)}, *messages[1:]]

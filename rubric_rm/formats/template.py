@@ -6,9 +6,8 @@ import re
 
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.pair import Message, Pair
-from rubric_rm.formats.inert import make_inert
-from rubric_rm.formats.layout import render_pair
 from rubric_rm.formats.placeholders import GIVEN, shows_pair, splitter
+from rubric_rm.formats.render import flat_turns, write_pair
 
 _SECTION = re.compile(r"(?im)^---[ \t]*((?:multi[- ]turn )?(?:system|user)|speakers)[ \t]*---[ \t]*$")
 _SPEAKERS = {"system": "System", "user": "User", "assistant": "Assistant {side}", "tool": "Tool"}
@@ -33,13 +32,14 @@ class Template:
             for delimiter, begins_line in _delimiters(parts):
                 # Words such as "Answer:" are everyday text in the middle of a line.
                 (leading if begins_line and delimiter[0].isalnum() else anywhere).add(delimiter)
-        self._anywhere = tuple(sorted(anywhere))
-        self._leading = tuple(sorted(leading))
-        self._at_line_start = re.compile(f"{_LINE_START}(?={'|'.join(map(re.escape, self._leading))}).")
+        # What judged text may not hold anywhere, and what it may not begin a line with.
+        self.delimiters = tuple(sorted(anywhere))
+        openings = (re.escape(text[0]) + rf"(?=\\*{re.escape(text[1:])})" for text in sorted(leading))
+        self.line_openings = re.compile(f"{_LINE_START}(?:{'|'.join(openings)})")
 
     def fill(self, pair: Pair) -> list[dict[str, str]]:
-        """The chat for `pair`. The template was split beforehand, so braces in judged text are never placeholders."""
-        roles = [[turn.role for turn in turns] for turns in (pair.conversation, pair.a, pair.b)]
+        """The chat for an escaped pair. The template was split beforehand, so judged text holds no placeholders."""
+        roles = [[turn.role for turn in flat_turns(turns)] for turns in (pair.conversation, pair.a, pair.b)]
         chat = self._single_turn if roles == [["user"], ["assistant"], ["assistant"]] else self._multi_turn
         return [
             {"role": role, "content": "".join(self._value(p, pair) if i % 2 else p for i, p in enumerate(parts))}
@@ -53,37 +53,27 @@ class Template:
                     f"The template has a place for a {placeholder}, and this pair has none. Give one, or take the "
                     "placeholder out."
                 )
-            return self._inert(text.strip())
+            return str(text).strip()
         if placeholder == "pair":
-            conversation, a, b = (
-                tuple(Message(turn.role, self._inert(turn.content)) for turn in turns)
-                for turns in (pair.conversation, pair.a, pair.b)
-            )
-            return render_pair(Pair(conversation, a, b))
+            return write_pair(pair)
         if placeholder == "prompt":
             alone = [turn.role for turn in pair.conversation] == ["user"]
             return self._transcript(pair.conversation, "", name_first=not alone)
         side = placeholder[-1].upper()
-        response = pair.a if side == "A" else pair.b
+        response = flat_turns(pair.a if side == "A" else pair.b)
         if placeholder.startswith("conversation"):
             return self._transcript(pair.conversation + response, side, name_first=True)
         return self._transcript(response, side, name_first=bool(response) and response[0].role != "assistant")
 
     def _transcript(self, turns: tuple[Message, ...], side: str, *, name_first: bool) -> str:
         return "\n".join(
-            (f"{self._speaker(turn.role, side)}: " if index or name_first else "") + self._inert(turn.content)
-            for index, turn in enumerate(turns)
+            (f"{self._speaker(turn.role, side)}: " if index or name_first else "") + turn.content
+            for index, turn in enumerate(flat_turns(turns))
         )
 
     def _speaker(self, role: str, side: str) -> str:
         """A shared turn belongs to neither side, and is named without one."""
         return self._speakers[role].replace("{side}", side).strip() or role.capitalize()
-
-    def _inert(self, text: str) -> str:
-        text = make_inert(text, self._anywhere)
-        if any(delimiter in text for delimiter in self._leading):
-            return self._at_line_start.sub(r"\g<0>\\", text)
-        return text
 
 
 def _read_sections(text: str) -> dict[str, str]:

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from rubric_rm.core.episode import public as shown_steps
 from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.messages import IMAGE_PART, BadMessage, read_cell
 from rubric_rm.core.pair import Message, Turns, as_messages
 from rubric_rm.formats.output import split_thinking
-from rubric_rm.readers.rows import Unusable
-from rubric_rm.readers.turns import IMAGE_PART, to_turns
 
 TOOL_CALL, TOOL_RESULT = "Tool call:", "Tool result:"
 THINKING_PARTS = ("thinking", "redacted_thinking", "reasoning", "reasoning_text")
@@ -22,7 +22,7 @@ def read_conversation(prompt: Turns) -> tuple[Message, ...]:
     """The turns that a judge is shown for `prompt`: with every tool call and result, and without thinking."""
     if isinstance(prompt, list | tuple):
         prompt = [_flattened(item, f"prompt[{index}]") for index, item in enumerate(chat_messages(prompt))]
-    return without_thoughts(as_messages(prompt))
+    return without_thoughts(shown_steps(as_messages(prompt)))
 
 
 def without_thoughts(turns: Sequence[Message]) -> tuple[Message, ...]:
@@ -41,9 +41,13 @@ def text_and_calls(message: Mapping[str, Any], place: str) -> tuple[str, str]:
         content = [part for part in content if _kind(part) not in (*THINKING_PARTS, "tool_use")]
     role = "tool" if message.get("role") == "tool" else "assistant"
     try:
-        text, called = to_turns([{"role": role, "content": content}, {"content": "", "tool_calls": calls}], "assistant")
-    except Unusable as problem:
-        raise RubricRMError(f"{place} cannot be shown to a judge. {problem.detail}") from None
+        steps = read_cell(
+            [{"role": role, "content": content}, {"role": "assistant", "content": "", "tool_calls": calls}], role
+        )
+    except BadMessage as problem:
+        raise RubricRMError(f"{place} cannot be shown to a judge. {problem}") from None
+    text = Message(role, "".join(step.content for step in steps if step.role != "tool_call"))
+    called = Message(role, "\n".join(f"{TOOL_CALL} {step.content}" for step in steps if step.role == "tool_call"))
     if IMAGE_PART in text.content:
         raise RubricRMError(f"{place} has an image part. Write <image> in its text, and pass images= to a CohortJudge.")
     return text.content, called.content

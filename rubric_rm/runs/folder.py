@@ -24,7 +24,13 @@ CHECKPOINTS_FOLDER = "checkpoints"
 _VERSION = 1
 # These decide speed, memory, logging or where things are, but not what is learned.
 _MAY_CHANGE = ("logger.", "eval.", "vllm.", "ckpt.", "verbose_", "data.prompt_dataset", "data.dataset", SHARING_FLAG)
-_MAY_CHANGE_ENDINGS = ("micro_batch_size", "gradient_checkpointing_enable", "max_tokens_per_gpu")
+_MAY_CHANGE_ENDINGS = (
+    "micro_batch_size",
+    "gradient_checkpointing_enable",
+    "max_tokens_per_gpu",
+    "packing_samples",
+    "dynamic_batch_enable",
+)
 # What it may take to get a judge working again after an outage.
 _MAY_CHANGE_FOR_A_JUDGE = re.compile(
     r"judge\.(replicas|concurrency|tensor_parallel_size|engine_args|max_new_tokens|debug_logging|genrm_parse_.*|.*_s)"

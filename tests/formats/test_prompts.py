@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 
 from rubric_rm import Pair
-from rubric_rm.formats.inert import make_inert
-from rubric_rm.formats.layout import recover_pair, render_pair
+from rubric_rm.core.episode import public
+from rubric_rm.formats.render import escape, recover_pair, render_pair
 from tests.formats.examples import EVERY_FORMAT, MARKUP, MULTI_TURN, chatml, hostile_text
 
 
@@ -27,26 +27,27 @@ def test_the_pair_is_recovered_from_a_rendered_prompt(name):
 @settings(deadline=None)
 @given(hostile_text, hostile_text, hostile_text)
 def test_judged_text_cannot_move_a_heading(prompt, a, b):
-    assert recover_pair(render_pair(Pair.of(prompt, a, b))) == Pair.of(*map(make_inert, (prompt, a, b)))
+    pair = Pair.of(prompt, a, b)
+    assert recover_pair(render_pair(pair)) == Pair(pair.conversation, public(pair.a), public(pair.b))
 
 
 @settings(deadline=None, max_examples=300)
 @given(hostile_text)
 def test_escaping_breaks_all_markup_and_only_adds_backslashes(text):
     tokens = ["AB", "BA", "AAA", "<[", "..."]
-    inert = make_inert(text, tokens)
+    inert = escape(text, tokens)
     assert not [mark for mark in (*MARKUP, *tokens) if mark in inert]
     assert inert.replace("\\", "") == text.replace("\\", "")
-    assert make_inert(inert, iter(tokens)) == inert
+    assert inert == text or escape(inert, iter(tokens)) != inert
 
 
 def test_ordinary_text_is_untouched():
     text = "if a < b and c[0] > 1: print('<div>[link](url) [[1, 2]] List<int> {x} \\n')\n[user]\n你好"
-    assert make_inert(text) == text
+    assert escape(text) == text
 
 
 def test_overlapping_markup_is_all_escaped():
-    assert make_inert("<|[End]|> <</SYS>> [[[A]]]") == r"<\|[\End]|> <\</SYS>> [[\[A]]]"
+    assert escape("<|[End]|> <</SYS>> [[[A]]]") == r"<\|[\End]|> <\</SYS>> [[\[A]]]"
 
 
 @pytest.mark.parametrize("name", ["rubric", "reasoning", "guideline", "custom-classify"])

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rubric_rm.core.judgment import Failure, Judgment
 from rubric_rm.core.pair import Pair
 from rubric_rm.formats.base import FAIRNESS, TASK, Format, label_of
-from rubric_rm.formats.inert import make_inert
 from rubric_rm.formats.output import without_thinking
+from rubric_rm.formats.render import Chat, escape, flat_turns, write_response
 
 EVEN_RANKING = 3.5
 _HIGHEST = {"score_1": 5, "score_2": 5, "ranking": 6}
@@ -38,6 +39,10 @@ class GenRMFormat(Format):
     """Without instructions, the responses go under their own roles, and the judge's chat template does the asking."""
 
     reward = "genrm"
+    has_verdict_token = False
+
+    def may_be_draft(self, text: str, prompt: str = "") -> bool:
+        return True  # the last object counts
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -59,14 +64,14 @@ class GenRMFormat(Format):
         if self.instructions:
             return super()._chat(pair)
         # NeMo Gym writes "None" for a blank response, so that is what its judges are used to.
-        texts = ["\n\n".join(turn.content for turn in side).strip() or "None" for side in (pair.a, pair.b)]
+        texts = [write_response(side).strip() or "None" for side in (pair.a, pair.b)]
         responses = [{"role": f"response_{number}", "content": text} for number, text in enumerate(texts, 1)]
-        return [*(turn._asdict() for turn in pair.conversation), *responses]
+        return [*(turn._asdict() for turn in flat_turns(pair.conversation)), *responses]
 
-    def with_principle(self, messages: list[dict[str, str]], principle: str) -> list[dict[str, str]]:
+    def with_principle(self, messages: Chat, principle: str, tokens: Sequence[str] = ()) -> Chat:
         if self.instructions:
-            return super().with_principle(messages, principle)
-        return [*messages[:-2], {"role": "principle", "content": make_inert(principle)}, *messages[-2:]]
+            return super().with_principle(messages, principle, tokens)
+        return [*messages[:-2], {"role": "principle", "content": escape(principle, tokens)}, *messages[-2:]]
 
     def grades(self, text: str, prompt: str = "") -> GenRMScores | None:
         """The last object that holds grades, if they are within their ranges. A key that it lacks is None."""

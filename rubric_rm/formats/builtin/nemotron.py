@@ -21,8 +21,8 @@ _BOX_UNDER_HEADING = re.compile(r"Scores?\]\s{0,8}\\b(?=oxed)")
 @dataclass(frozen=True)
 class NemotronFormat(GenRMFormat):
     reward = "nemotron_genrm"
-    _grammar = "nemotron-genrm"
-    _marker_pattern = _BOX_UNDER_HEADING
+    grammar = "nemotron-genrm"
+    marker_pattern = _BOX_UNDER_HEADING
 
     @property
     def markers(self) -> tuple[str, ...]:

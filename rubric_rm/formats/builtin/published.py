@@ -113,11 +113,11 @@ class PublishedFormat(Format):
         return self.name.replace("-", "_")
 
     @property
-    def _grammar(self) -> str:
+    def grammar(self) -> str:
         return self.name
 
     @property
-    def _marker_pattern(self) -> re.Pattern[str]:
+    def marker_pattern(self) -> re.Pattern[str]:
         return GRAMMARS[self.name].marker
 
     def parse(self, text: str, prompt: str = "", *, strict: bool = False) -> Judgment:

@@ -10,8 +10,8 @@ from rubric_rm.formats.base import FAIRNESS, TASK, Format, label_of
 from rubric_rm.formats.blocks import Blocks, conclude
 from rubric_rm.formats.builtin.rubric import request_topic
 from rubric_rm.formats.content.substance import content_flaw
-from rubric_rm.formats.layout import render_pair
 from rubric_rm.formats.output import is_blank, split_thinking, strip_end_tokens
+from rubric_rm.formats.render import write_pair
 
 _BLOCKS = Blocks()
 
@@ -24,7 +24,11 @@ class ReasoningFormat(Format):
     reward = "reasoning"
 
     def _chat(self, pair: Pair) -> list[dict[str, str]]:
-        return [{"role": "user", "content": f"{self.instructions}\n\n{render_pair(pair)}\n\n{self.closing}"}]
+        return [{"role": "user", "content": f"{self.instructions}\n\n{write_pair(pair)}\n\n{self.closing}"}]
+
+    def may_be_draft(self, text: str, prompt: str = "") -> bool:
+        """A server's chat template may have opened thinking, of which a reply that was cut short shows no sign."""
+        return not split_thinking(text, prompt)[0]
 
     def parse(self, text: str, prompt: str = "", *, strict: bool = False) -> Judgment:
         thoughts, reply = split_thinking(strip_end_tokens(text)[0], prompt)

@@ -15,9 +15,16 @@ from rubric_rm.formats.base import FAIRNESS, Format, label_of
 from rubric_rm.formats.blocks import Blocks, block_content, conclude
 from rubric_rm.formats.builtin.rubric import templated_rubric, templated_verdict
 from rubric_rm.formats.content.substance import content_flaw
-from rubric_rm.formats.inert import make_inert
-from rubric_rm.formats.layout import inert_turns, referring_to_images, render_pair, render_turns, with_image_markers
 from rubric_rm.formats.output import without_thinking
+from rubric_rm.formats.render import (
+    Chat,
+    escaped,
+    escaper,
+    referring_to_images,
+    with_image_markers,
+    write_pair,
+    write_turns,
+)
 
 _BLOCKS = Blocks("eval")
 
@@ -27,14 +34,16 @@ class SharedRubricFormat(Format):
     """`messages` asks for the second stage. A pair without a rubric gets one templated from its prompt."""
 
     reward = "shared_rubric"
+    writes_rubric_first = True
 
-    def rubric_messages(self, prompt: Prompt | Pair, tokens: Sequence[str] = ()) -> list[dict[str, str]]:
-        """The chat that asks for the rubric, with `tokens` made inert. It holds neither response."""
-        turns = referring_to_images(prompt).conversation
-        return with_image_markers(self._opening(inert_turns(turns, tokens) if tokens else turns), len(prompt.images))
+    def rubric_messages(self, prompt: Prompt | Pair, tokens: Sequence[str] = (), principle: str | None = None) -> Chat:
+        """The chat that asks for the rubric, with `tokens` escaped. It holds neither response."""
+        turns = escaped(referring_to_images(prompt).conversation, escaper(tokens))
+        chat = with_image_markers(self._opening(turns), len(prompt.images))
+        return self.with_principle(chat, principle, tokens) if principle else chat
 
     def _opening(self, conversation: Sequence[Message]) -> list[dict[str, str]]:
-        shown = render_turns(conversation).removesuffix("\n")
+        shown = write_turns(conversation).removesuffix("\n")
         return [{"role": "system", "content": self.instructions}, {"role": "user", "content": shown}]
 
     def read_rubric(self, text: str, prompt: str = "") -> str | None:
@@ -44,11 +53,11 @@ class SharedRubricFormat(Format):
         return None if "</rubric>" not in reply or content_flaw("rubric", rubric, prompt) else rubric
 
     def _chat(self, pair: Pair) -> list[dict[str, str]]:
-        rubric = templated_rubric(pair) if pair.rubric is None else make_inert(pair.rubric.strip())
+        rubric = templated_rubric(pair) if pair.rubric is None else pair.rubric.strip()
         return [
             *self._opening(pair.conversation),
             {"role": "assistant", "content": f"<rubric>{rubric}</rubric>"},
-            {"role": "user", "content": render_pair(replace(pair, conversation=()))},
+            {"role": "user", "content": write_pair(replace(pair, conversation=()))},
         ]
 
     def _given(self, pair: Pair) -> str:

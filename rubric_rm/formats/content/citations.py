@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from rubric_rm.core.episode import public
 from rubric_rm.core.pair import Pair
 from rubric_rm.formats.content.quotes import Source, is_scrap, sources_in
 from rubric_rm.formats.content.substance import content_flaw
@@ -55,7 +56,7 @@ def cite_both(pair: Pair) -> str:
     """One true citation of each response, for a templated target. It holds no markup from the response."""
     citations = []
     for side, response in (("A", pair.a), ("B", pair.b)):
-        if response and (quote := _opening_words(response[0].content)):
+        if quote := _opening_words(next((step.content for step in public(response)), "")):
             citations.append(f"<quote_{side}>{quote}</quote_{side}>")
         else:
             citations.append(f"<summary_{side}>It opens with no words to quote.</summary_{side}>")

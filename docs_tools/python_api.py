@@ -1,4 +1,4 @@
-"""python.md. Signatures are quoted from the source, since their `repr` differs between versions of Python."""
+"""python.md. Signatures come from the source, since their `repr` differs between versions of Python."""
 
 from __future__ import annotations
 
@@ -13,17 +13,12 @@ from typing import Any
 
 import rubric_rm
 from docs_tools.markdown import fenced, page, prose, table
+from rubric_rm.cli.main import COMMANDS
+from rubric_rm.core import options
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 _PACKAGE = Path(rubric_rm.__file__).parent
-# Behind `train`, `export` and `demo`. Their packages export nothing, so that Ray's workers load no more than they need.
-_COMMANDS = {
-    "rubric_rm.training.launch.train": ["train", "Trained"],
-    "rubric_rm.training.launch.forecast": ["Forecast"],
-    "rubric_rm.training.launch.advice": ["Pilot"],
-    "rubric_rm.runs.export.exporting": ["export", "Exported"],
-    "rubric_rm.demo.run": ["run_demo"],
-}
+_WIDTH = 110
 _INTRODUCTION = """\
 Import each name from the module that it is listed under. A mistake in the input raises `RubricRMError`, whose message
 names the place and the remedy. A `progress` argument is a function that is called with a stage's name, the count so
@@ -31,11 +26,11 @@ far, and the total or None. `Turns` is a string, or a list of messages with a `r
 
 
 def public_names() -> dict[str, list[str]]:
-    """Each module that has an `__all__`, and the functions of the other commands."""
+    """Each module that has an `__all__`."""
     files = [file for file in _PACKAGE.rglob("*.py") if re.search(rb"(?m)^__all__", file.read_bytes())]
     paths = (".".join(file.relative_to(_PACKAGE.parent).with_suffix("").parts) for file in files)
     modules = sorted(path.removesuffix(".__init__") for path in paths)
-    return {module: import_module(module).__all__ for module in modules} | _COMMANDS
+    return {module: import_module(module).__all__ for module in modules}
 
 
 def write() -> str:
@@ -56,30 +51,73 @@ def _entry(name: str, value: Any) -> Iterator[str]:
         raise ValueError(f"{value.__module__}.{name} is public, and needs a docstring.")
     yield f"### {name}"
     if not isinstance(node, ast.ClassDef):
-        yield from (fenced("python", _signature(node, lines)), _docstring(described))
+        yield from (fenced("python", _signature(node)), _docstring(described), _flags(value))
         return
     is_settings = hasattr(value, "model_fields")
     methods = [member for member in node.body if isinstance(member, Function)]
     body = [] if is_settings else list(_fields(node, lines))
-    body += [textwrap.indent(_signature(method, lines), "    ") for method in methods if method.name == "__init__"]
+    body += [textwrap.indent(_signature(method), "    ") for method in methods if method.name == "__init__"]
     yield fenced("python", "\n".join([lines[node.lineno - 1] + " ..." * (not body), *body]))
     yield _docstring(described) + " [Settings](settings.md#reward-settings) describes each." * is_settings
     for method in methods:
         # An override without a docstring keeps its base's contract.
         about = method.name[0] != "_" and inspect.getdoc(getattr(value, method.name))
         if about and not any(ast.unparse(mark).endswith(".setter") for mark in method.decorator_list):
-            yield from (f"#### {name}.{method.name}", fenced("python", _signature(method, lines)), _docstring(about))
+            yield from (f"#### {name}.{method.name}", fenced("python", _signature(method)), _docstring(about))
 
 
 def _docstring(text: str) -> str:
     return "\n\n".join(fenced("pycon", part) if part.startswith(">>>") else prose(part) for part in text.split("\n\n"))
 
 
-def _signature(function: Function, lines: list[str]) -> str:
-    first = min(node.lineno for node in (function, *function.decorator_list))
-    last = function.returns.end_lineno if function.returns else function.lineno
-    text = textwrap.dedent("\n".join(lines[first - 1 : last]))
-    return re.sub(r":( \.\.\.)?(  #.*)?$", ": ...", text)
+def _signature(function: Function) -> str:
+    """With each option's plain type, since its help stands with its command."""
+    parts = ast.unparse(_PlainTypes().visit(function.args))
+    marks = [f"@{name}" for name in map(ast.unparse, function.decorator_list) if not name.endswith("checked")]
+    head = f"{'async ' * isinstance(function, ast.AsyncFunctionDef)}def {function.name}("
+    tail = f") -> {ast.unparse(function.returns)}: ..." if function.returns else "): ..."
+    parameters = [re.sub(r"\A([^=]*: [^=]*)=", r"\1 = ", part) for part in _split(parts)]
+    line = head + ", ".join(parameters) + tail
+    lines = [line] if len(line) <= _WIDTH else [head, *(f"    {part}," for part in parameters), tail]
+    return "\n".join([*marks, *lines])
+
+
+def _split(parameters: str) -> Iterator[str]:
+    part = ""
+    for piece in filter(None, parameters.split(", ")):
+        part += f", {piece}" if part else piece
+        if sum(map(part.count, "([{")) == sum(map(part.count, ")]}")):
+            yield part
+            part = ""
+
+
+class _PlainTypes(ast.NodeTransformer):
+    def visit_Subscript(self, node: ast.Subscript) -> Any:
+        if ast.unparse(node.value) == "Annotated" and isinstance(node.slice, ast.Tuple):
+            return self.visit(node.slice.elts[0])
+        return self.generic_visit(node)
+
+    def visit_Attribute(self, node: ast.Attribute) -> Any:
+        return self.visit(_alias(node.attr)) if ast.unparse(node.value) == "options" else node
+
+
+def _alias(name: str) -> ast.expr:
+    assignments = [node for node in ast.parse(inspect.getsource(options)).body if isinstance(node, ast.Assign)]
+    return next(node.value for node in assignments if ast.unparse(node.targets[0]) == name)
+
+
+def _flags(function: Any) -> str:
+    """Where the options of a command's job are described."""
+    name = next((name for name, command in COMMANDS.items() if command.job is function), None)
+    if name is None:
+        return ""
+    spelled = [
+        f"`{key}` is `{each.flag}`"
+        for key, each in options.declared(function).items()
+        if not each.option.positional and each.flag != "--" + key.replace("_", "-")
+    ]
+    link = f"Its arguments are the flags of [`rubric-rm {name}`](commands.md#rubric-rm-{name})"
+    return link + (f", where {' and '.join(spelled)}." if spelled else ".")
 
 
 def _fields(cls: ast.ClassDef, lines: list[str]) -> Iterator[str]:

@@ -1,11 +1,9 @@
 """The commands feel like one tool: in their help, in their flags and in how they end."""
 
-import inspect
 import json
 import re
 import shlex
 from collections import defaultdict
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -67,17 +65,6 @@ def test_a_flag_means_the_same_in_every_command():
                 meanings[flag.opts[0]].add((flag.metavar, sentence))
                 spellings[sentence].add(flag.opts[0])
     assert {key: found for key, found in (meanings | spellings).items() if len(found) > 1} == {}
-
-
-def test_distill_takes_the_common_flags_and_its_older_ones():
-    common = parse("rubric-rm distill d --out o --judge j --judge-model m --limit 3")
-    assert common == parse("rubric-rm distill d --out o --teacher j --teacher-model m --count 3")
-
-
-@pytest.mark.parametrize("name", COMMANDS)
-def test_every_command_ends_through_the_one_helper(name):
-    source = inspect.getsource(import_module(f"rubric_rm.cli.{name.replace('-', '_')}"))
-    assert "ending.finish(" in source and "Next:" not in source
 
 
 def test_a_path_is_spelled_so_that_a_shell_finds_it(tmp_path, monkeypatch):

@@ -22,7 +22,7 @@ from tests.scripted_server import ScriptedServer, judgment, prefers_good
 COMMAND = [sys.executable, "-m", "rubric_rm"]
 JUDGED = {
     "eval": ["--split", "train", "--judge"],
-    "distill": ["--teacher"],
+    "distill": ["--judge"],
     "filter": ["--judge"],
     "probe": ["--only", "empty", "--split", "train", "--judge"],
 }

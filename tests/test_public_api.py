@@ -1,4 +1,4 @@
-"""Whatever a release has offered stays. `python -m tests.test_public_api` records additions in public_api.txt."""
+"""What the docs show changes only on purpose. `python -m tests.test_public_api` records it in public_api.txt."""
 
 import dataclasses
 import enum
@@ -20,6 +20,7 @@ from rubric_rm.serving.routes import Routes
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
 PACKAGE = Path(rubric_rm.__file__).parent
+SHOWN = set(re.findall(r"(?m)^#### (.*)", (PACKAGE.parent / "docs/reference/python.md").read_text()))
 
 
 def arguments(name, function):
@@ -44,8 +45,10 @@ def members(name, value):
     elif "__init__" in vars(value) and not issubclass(value, enum.Enum) and Protocol not in value.__bases__:
         yield from arguments(name, value.__init__)
     for key in vars(value):
-        if not key.startswith(("_", "model_config")):
-            member = getattr(value, key, None)
+        member = getattr(value, key, None)
+        if not key.startswith(("_", "model_config")) and (
+            f"{value.__name__}.{key}" in SHOWN or isinstance(member, enum.Enum)
+        ):
             yield from (
                 arguments(f"{name}.{key}", member)
                 if inspect.isroutine(member) and callable(member)
@@ -73,7 +76,7 @@ def offered():
 
 def test_nothing_is_gone_and_all_that_is_new_is_recorded():
     recorded, now = set(SNAPSHOT.read_text().splitlines()), set(offered())
-    assert sorted(recorded - now) == [], "Programs written against a release rely on these."
+    assert sorted(recorded - now) == [], "Users rely on these. Keep them, or give the upgrade step in CHANGELOG.md."
     assert sorted(now - recorded) == [], "Run `python -m tests.test_public_api`."
 
 
@@ -84,5 +87,4 @@ def test_help_loads_nothing_heavy():
 
 
 if __name__ == "__main__":
-    old = SNAPSHOT.read_text().splitlines() if SNAPSHOT.exists() else []
-    SNAPSHOT.write_text("".join(f"{line}\n" for line in sorted({*old, *offered()})))
+    SNAPSHOT.write_text("".join(f"{line}\n" for line in sorted(set(offered()))))

@@ -6,7 +6,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any
 
@@ -129,3 +129,10 @@ def with_interval(score: float, interval: Sequence[float]) -> str:
 
 def calls_made(made: int, reused: int) -> tuple[str, str]:
     return "Calls", f"{made:,}" + f", and {reused:,} from earlier runs" * bool(reused)
+
+
+def usage(fields: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """The rows that say what a job cost, from its summary's fields."""
+    read, written = fields["prompt_tokens"], fields["completion_tokens"]
+    tokens = [("Tokens", f"{read:,} in prompts, {written:,} in replies")] if read or written else []
+    return [calls_made(fields["calls"], fields["reused"]), *tokens]

@@ -9,9 +9,9 @@ from itertools import permutations
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from rubric_rm.analysis.intervals import Estimate, share_interval
+from rubric_rm.analysis.estimates import balanced_f1, f1_of
+from rubric_rm.analysis.findings import Finding
 from rubric_rm.judging.grader import CriterionGrade
 from rubric_rm.readers.criterion_labels import Label
 
@@ -19,7 +19,7 @@ from rubric_rm.readers.criterion_labels import Label
 Table = list[int]
 # Guessing scores at most 50.
 WEAK_BELOW, FAR_BELOW_PEOPLE = 60, 10
-_MOST_GROUPS, _PROMPT_BINS, _RESAMPLES = 200, 1024, 1000
+_MOST_GROUPS, _PROMPT_BINS = 200, 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,17 +41,18 @@ class Agreement:
     by_tag: dict[str, dict[str, Any]]
     by_rater: dict[str, float]
 
-    def findings(self) -> list[str]:
+    def findings(self) -> list[Finding]:
         if not self.weak:
             return []
         people, usual = self.human_balanced_f1, self.usual_label_f1
         beside = "guessing scores up to 50" + (f", people {people:.1f} among themselves" if people is not None else "")
         beside += f", and each criterion's usual label {usual:.1f} without reading the response" if usual else ""
-        return [
+        evidence = (
             f"The grader is weak: its balanced F1 against {self.labels:,} human labels is {self.balanced_f1:.1f}, "
-            f"where {beside}. It finds {self.grader_met:.0f}% of criteria met, and people {self.human_met:.0f}%. Do "
-            "not rely on these scores: use a stronger grader, reword the criteria, or train the grader on the labels."
-        ]
+            f"where {beside}. It finds {self.grader_met:.0f}% of criteria met, and people {self.human_met:.0f}%."
+        )
+        remedy = "Do not rely on these scores: use a stronger grader, reword the criteria, or train it on the labels."
+        return [Finding("weak_grader", "warning", evidence, remedy)]
 
 
 class AgreementCounts:
@@ -86,30 +87,25 @@ class AgreementCounts:
     def result(self) -> Agreement | None:
         if not self._by_prompt:
             return None
-        bins = np.array([table for _, table in sorted(self._by_prompt.items())])
-        total = bins.sum(0)
-        draws = np.random.default_rng(0).multinomial(len(bins), np.full(len(bins), 1 / len(bins)), _RESAMPLES)
-        low, high = np.percentile(_balanced_f1(draws @ bins), (2.5, 97.5))
-        score, people, usual = float(_balanced_f1(total)), _figure(self._people), self._usual_label_f1()
-        # No resample of a few faultless prompts shows a fault, so the interval also allows for an unseen prompt.
-        unseen = share_interval(Estimate(score / 100, 0, len(bins), float(((bins.sum(1) / total.sum()) ** 2).sum()), 0))
-        low, high = min(low, unseen[0]), max(high, unseen[1])
+        bins = [table for _, table in sorted(self._by_prompt.items())]
+        found, total = balanced_f1(bins).percent, np.sum(bins, 0)
+        score, people, usual = found.mean, _figure(self._people), self._usual_label_f1()
         # A grader that is nearly always right is sound, however easy the labels are to guess.
         is_idle = usual is not None and score <= usual and score < 90
         return Agreement(
             balanced_f1=score,
-            interval=(float(low), float(high)),
+            interval=found.interval,
             labels=int(total.sum()),
             human_balanced_f1=people,
             usual_label_f1=usual,
             grader_met=float(100 * total[2:].sum() / total.sum()),
             human_met=float(100 * total[1::2].sum() / total.sum()),
-            weak=bool(is_idle or score < WEAK_BELOW or high < (people or 0) - FAR_BELOW_PEOPLE),
+            weak=bool(is_idle or score < WEAK_BELOW or found.high < (people or 0) - FAR_BELOW_PEOPLE),
             by_tag={
                 tag: {"balanced_f1": _figure(graders), "human_balanced_f1": _figure(people), "labels": sum(graders)}
                 for tag, (graders, people) in sorted(self._by_tag.items())
             },
-            by_rater={rater: float(_balanced_f1(np.array(table))) for rater, table in sorted(self._by_rater.items())},
+            by_rater={rater: _figure(table) or 0.0 for rater, table in sorted(self._by_rater.items())},
         )
 
     def _usual_label_f1(self) -> float | None:
@@ -129,11 +125,4 @@ def _table() -> Table:
 
 
 def _figure(table: Table) -> float | None:
-    return float(_balanced_f1(np.array(table))) if any(table) else None
-
-
-def _balanced_f1(tables: NDArray[Any]) -> NDArray[Any]:
-    """The mean of the F1 for "met" and for "not met". One that neither side ever said is left out."""
-    right, wrong = tables[..., [0, 3]], tables[..., 1:3].sum(-1, keepdims=True)
-    with np.errstate(invalid="ignore"):
-        return np.asarray(100 * np.nanmean(2 * right / (2 * right + wrong), -1))
+    return 100 * float(f1_of(np.array(table))) if any(table) else None

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rubric_rm.grading.report import page as report_page
+from rubric_rm.grading import report as report_page
 from tests.evaluation.test_report import HOSTILE, browser  # noqa: F401
 from tests.grading.test_grade import row
 from tests.test_grader import RUBRIC, has_the_word

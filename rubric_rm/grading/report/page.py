@@ -1,34 +1,3 @@
-"""Fill the page's template."""
-
-from __future__ import annotations
-
-from pathlib import Path
-from typing import Any
-
-from rubric_rm.analysis.pages import PREVIEW_PIXELS, PageRows, write_page
-from rubric_rm.core.images import read_images
-from rubric_rm.formats.grading import public_turns
-from rubric_rm.grading.submissions import Submission
-from rubric_rm.grading.summary import GradeSummary
-
-REPORT_FILE = "report.html"
-# Room for HealthBench's 5,000 rows, which a browser opens in a second or two.
-MOST_CHARACTERS = 64_000_000
-
-
-class ReportPage:
-    def __init__(self, folder: Path) -> None:
-        self._path, self._rows = folder / REPORT_FILE, PageRows(MOST_CHARACTERS)
-
-    def add(self, row: Submission, line: dict[str, Any]) -> None:
-        """Add a line of the grades, with the text that the grader was shown."""
-        if self._rows.has_room():
-            shown = {"conversation": public_turns(row.prompt.conversation), "response": public_turns(row.response)}
-            self._rows.add(line | shown | {"images": read_images(row.prompt.images, max_pixels=PREVIEW_PIXELS)})
-
-    def write(self, summary: GradeSummary, data: str) -> None:
-        values = {"summary": summary, "data": data, "rows": self._rows}
-        write_page(self._path, __package__, "report.html.j2", script="report.js", **values)
-
-    def close(self) -> None:
-        """The scratch file goes with the rows."""
+# FORWARD
+from rubric_rm.grading.report import REPORT_FILE as REPORT_FILE
+from rubric_rm.grading.report import ReportPage as ReportPage

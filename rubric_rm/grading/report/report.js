@@ -1,7 +1,7 @@
 const score = (row) => (row.score === null ? "no score" : (100 * row.score).toFixed(1));
 // A text field holds no line breaks.
 const plain = (text) => text.replace(/\s+/g, " ").trim().toLowerCase();
-const isMissed = (criterion) => criterion.met === criterion.points < 0;
+const isMissed = (criterion) => criterion.met === (criterion.points < 0 !== (criterion.pass_criteria === "NO"));
 const isDisputed = (criterion) => criterion.met !== null && criterion.human?.includes(!criterion.met);
 
 function matches() {
@@ -17,8 +17,13 @@ function matches() {
   return byId("order").selectedIndex ? found.sort((a, b) => (a.score ?? 2) - (b.score ?? 2)) : found;
 }
 
+function verdictOf({ met, level = null, probability = null }) {
+  if (level !== null) return `level ${level}`;
+  return (met ? "met" : "not met") + (probability === null ? "" : ` (${(100 * probability).toFixed(0)}%)`);
+}
+
 function criterionLine(each) {
-  const verdict = each.failure ? tag("flaw", each.failure) : tag(isMissed(each) ? "wrong" : "right", each.met ? "met" : "not met");
+  const verdict = each.failure ? tag("flaw", each.failure) : tag(isMissed(each) ? "wrong" : "right", verdictOf(each));
   const people = each.human?.length ? `people: ${each.human.filter(Boolean).length} of ${each.human.length} met` : "";
   return element(
     "tr",

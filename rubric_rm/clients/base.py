@@ -7,18 +7,24 @@ import hashlib
 import json
 import math
 import random
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rubric_rm.clients.loop import on_client_loop
 from rubric_rm.clients.served import ServedModel
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.judgment import Failure
+from rubric_rm.core.judgment import Failure, Judgment
+from rubric_rm.core.marks import is_blank
 from rubric_rm.formats import Format
 
 DEFAULT_MAX_NEW_TOKENS = 4096
+FIRST_BACKOFF_S, LONGEST_BACKOFF_S = 0.5, 16
+# The `detail` of a reply that was cut off before it reached `max_new_tokens`.
+CONTEXT_FULL = "the context filled up during the reply"
+_TYPED_OPTIONS = re.compile(r" with ([\[{].*)", re.DOTALL)
 
 
 def require_at_least(flag: str, value: float, least: float) -> None:
@@ -45,6 +51,91 @@ class Sampling:
         object.__setattr__(self, "top_p", float(self.top_p))
 
 
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    """What came back. `failure` is any but `unparsable`, and `detail` says more about it.
+
+    `reasoning` is what a server returned apart from the text. `prompt` is the chat as the model saw it, template
+    included, where the back end knows it. `chance_of_a` is how likely the model was to write A and not B where it wrote
+    its verdict, or the first of the request's `choices`. `reward` is all that a scalar reward model gives, and
+    `judgment` is what a judge of your own gave.
+    """
+
+    text: str = ""
+    reasoning: str = ""
+    failure: Failure | None = None
+    detail: str = ""
+    prompt: str = ""
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    chance_of_a: float | None = None
+    reward: float | None = None
+    judgment: Judgment | None = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        # Here it also covers NaN from a user's own client or judge, and from calls that were saved.
+        if self.chance_of_a is not None and not 0 <= self.chance_of_a <= 1:
+            object.__setattr__(self, "chance_of_a", None)
+
+    def after(self, earlier: Completion) -> Completion:
+        """This completion, with the tokens of an `earlier` call that it needed counted in."""
+        return replace(
+            self,
+            prompt_tokens=self.prompt_tokens + earlier.prompt_tokens,
+            completion_tokens=self.completion_tokens + earlier.completion_tokens,
+        )
+
+    @property
+    def full_text(self) -> str:
+        """The output with separate reasoning back in a think block, from which no parser takes a verdict."""
+        return f"<think>{self.reasoning}</think>\n{self.text}" if self.reasoning else self.text
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether a server said nothing and gave no reason. A local model's silence is its answer."""
+        return not (self.failure or self.prompt or self.judgment) and self.reward is None and is_blank(self.text)
+
+    def to_json(self) -> dict[str, Any]:
+        """The fields that say something, as a call log keeps them."""
+        if self.judgment is None:
+            return _filled(self)
+        return {**_filled(self.judgment), "detail": self.detail, "completion": _filled(replace(self, judgment=None))}
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Completion:
+        """What `to_json` wrote."""
+        fields = {**fields, "failure": fields.get("failure") and Failure(fields["failure"])}
+        if "completion" not in fields:
+            return with_answer(cls(**fields))
+        judgment = Judgment(**{name: value for name, value in fields.items() if name not in ("detail", "completion")})
+        return with_judgment(cls.from_json(fields["completion"]), judgment)
+
+
+def _filled(value: Completion | Judgment) -> dict[str, Any]:
+    return {name: each for name, each in vars(value).items() if each is not None and each != ""}
+
+
+def with_answer(completion: Completion) -> Completion:
+    """A server's reasoning parser files all that a model wrote as reasoning if the model never opened a think block.
+
+    That is the answer only where the model ended by itself. Reasoning that was cut off is a draft.
+    """
+    if completion.reasoning and not completion.failure and is_blank(completion.text):
+        return replace(completion, text=completion.reasoning, reasoning="")
+    return completion
+
+
+def with_judgment(completion: Completion, judgment: Judgment) -> Completion:
+    failure = None if judgment.failure is Failure.UNPARSABLE else judgment.failure
+    return replace(completion, judgment=judgment, failure=failure)
+
+
+def rewarded(reward: float, tokens: int) -> Completion:
+    if not math.isfinite(reward):
+        return Completion(failure=Failure.REFUSED, detail=f"the reward is {reward}", prompt_tokens=tokens)
+    return Completion(reward=reward, prompt_tokens=tokens)
+
+
 @dataclass(frozen=True)
 class Request:
     """One chat to complete. Requests that differ only in `vote` are separate samples.
@@ -52,6 +143,8 @@ class Request:
     `images` are data URIs, one for each `<image>` in the user turns. `prefill` is how the reply begins, and is not
     repeated in the completion. `wants_chance` asks for `Completion.chance_of_a`, at the verdict of the published
     `grammar` if one is named. `wants_reward` asks a scalar reward model for `Completion.reward`, and for no text.
+    `choices` are the only two replies that the messages allow, and a local model is held to them. `stand_in` gives a
+    dry run a reply that can be read.
     """
 
     messages: Sequence[Mapping[str, Any]]
@@ -62,6 +155,8 @@ class Request:
     wants_chance: bool = False
     grammar: str = ""
     wants_reward: bool = False
+    choices: tuple[str, ...] = ()
+    stand_in: Callable[[], Completion] = field(default=Completion, compare=False, repr=False)
 
     @property
     def digest(self) -> str:
@@ -79,46 +174,17 @@ class Request:
         return int(self.digest[:8], 16) >> 1
 
 
-@dataclass(frozen=True, kw_only=True)
-class Completion:
-    """What came back. `failure` is any but `unparsable`, and `detail` says more about it.
-
-    `reasoning` is what a server returned apart from the text. `prompt` is the chat as the model saw it, template
-    included, where the back end knows it. `chance_of_a` is how likely the model was to write A, and not B, where it
-    wrote its verdict. `reward` is all that a scalar reward model gives.
-    """
-
-    text: str = ""
-    reasoning: str = ""
-    failure: Failure | None = None
-    detail: str = ""
-    prompt: str = ""
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-    chance_of_a: float | None = None
-    reward: float | None = None
-
-    def after(self, earlier: Completion) -> Completion:
-        """This completion, with the tokens of an `earlier` call that it needed counted in."""
-        return replace(
-            self,
-            prompt_tokens=self.prompt_tokens + earlier.prompt_tokens,
-            completion_tokens=self.completion_tokens + earlier.completion_tokens,
-        )
-
-    @property
-    def full_text(self) -> str:
-        """The output with separate reasoning back in a think block, from which no parser takes a verdict."""
-        return f"<think>{self.reasoning}</think>\n{self.text}" if self.reasoning else self.text
-
-
 class Client(ABC):
     """A model that completes chats. Subclasses set the three attributes and write `_complete`."""
 
     name: str  # for people
     identity: str  # changes when the model does: it keys the cache and guards a resumed run
     concurrency: int  # how many calls a caller should keep in flight
+    servers: tuple[ServedModel, ...] = ()
     _servers: tuple[ServedModel, ...] = ()
+    # What `load_client` was given: `judge`, `model` and the names in `extra_body`.
+    loaded_from: dict[str, Any] | None = None
+    _typed_identity = ""
 
     async def complete(self, request: Request) -> Completion:
         """Complete one chat, from any event loop.
@@ -131,6 +197,16 @@ class Client(ABC):
     @abstractmethod
     async def _complete(self, request: Request) -> Completion:
         """Always runs on the clients' own loop."""
+
+    @property
+    def full_identity(self) -> str:
+        """`identity` with `extra_body` or `engine_args` as typed. They may hold a key, so only store a hash of this."""
+        return self._typed_identity or self.identity
+
+    @full_identity.setter
+    def full_identity(self, typed: str) -> None:
+        self.identity = redacted(typed)
+        self._typed_identity = "" if typed == self.identity else typed
 
     def special_tokens(self) -> tuple[str, ...]:
         """Strings that the model's tokenizer would read as control tokens, where they are known."""
@@ -149,8 +225,9 @@ class ProxyClient(Client):
 
     def __init__(self, client: Client) -> None:
         self._client = client
-        self.name, self.identity, self.concurrency = client.name, client.identity, client.concurrency
-        self._servers = client._servers
+        self.name, self.full_identity, self.concurrency = client.name, client.full_identity, client.concurrency
+        self._servers = self.servers = client.servers or client._servers
+        self.loaded_from = client.loaded_from
 
     def special_tokens(self) -> tuple[str, ...]:
         return self._client.special_tokens()
@@ -159,8 +236,19 @@ class ProxyClient(Client):
         return self._client.recorded_format()
 
 
-FIRST_BACKOFF_S = 0.5
-LONGEST_BACKOFF_S = 16
+def redacted(identity: str) -> str:
+    """`identity` with a hash in place of any `--extra-body` or `--engine-args`."""
+    return _TYPED_OPTIONS.sub(
+        lambda typed: f" with the settings {hashlib.sha256(typed[1].encode()).hexdigest()[:16]}", identity
+    )
+
+
+def check_kind(name: str, is_scalar: bool, request: Request) -> None:
+    if is_scalar and not request.wants_reward:
+        raise RubricRMError(
+            f"{name} is a scalar reward model, and writes no text. To compare responses with it, drop --format. For "
+            "anything else, use a language model."
+        )
 
 
 async def back_off(attempt: int, at_least: float | None = None) -> None:

@@ -15,6 +15,7 @@ from rubric_rm.core import options
 from rubric_rm.core.errors import RubricRMError
 
 KEY_VARIABLES = ("RUBRIC_RM_API_KEY", "OPENAI_API_KEY")
+SECOND_KEY_VARIABLE = "RUBRIC_RM_SECOND_API_KEY"
 _BACKENDS = ("auto", "transformers", "vllm")
 
 
@@ -60,11 +61,24 @@ def load_client(
         raise RubricRMError("--judge-model and --extra-body are for servers, and the judge is not a URL. Drop them.")
     else:
         client = _local_client(judge, backend, concurrency, batch_size, engine_args or {})
+    location = os.path.abspath(os.path.expanduser(judge))  # noqa: PTH100, PTH111 (a link stays a link)
+    is_folder = not is_url(judge) and os.path.isdir(location)  # noqa: PTH112
+    client.loaded_from = {
+        "judge": location if is_folder else judge,
+        "model": model,
+        "extra_body": sorted(extra_body or ()),
+    }
     return client if cache is None else CachedClient(client, cache)
 
 
 def is_url(judge: str) -> bool:
     return judge.lower().startswith(("http://", "https://"))
+
+
+def second_key_variables(first: str, second: str) -> tuple[str, ...]:
+    """Where the key of a second judge is read from. One provider's key must not go to another."""
+    is_shared = not is_url(first) or first.lower().split("/")[:3] == second.lower().split("/")[:3]
+    return (SECOND_KEY_VARIABLE, *KEY_VARIABLES) if is_shared else (SECOND_KEY_VARIABLE,)
 
 
 def _server_client(judge: str, model: str | None, concurrency: int, retries: int, **settings: Any) -> Client:

@@ -87,11 +87,11 @@ class ServerClient(Client):
         self._dialect, self._cut_prompts = Dialect(self._model, self._extra), CutPrompts()
         self._classifier, self._trying = Classifier(self._model, self._folder, self._extra), asyncio.Lock()
         self._served = ServedModel(self._url, self._model, self._listing)
-        self._servers = (self._served,)
+        self._servers = self.servers = (self._served,)
         if not model:
             self._served.listed({self._model: self._folder})
         self.name = f"{self._model} at {self._url}"
-        self.identity = self.name + (f" with {json.dumps(self._extra, sort_keys=True)}" if self._extra else "")
+        self.full_identity = self.name + (f" with {json.dumps(self._extra, sort_keys=True)}" if self._extra else "")
 
     def recorded_format(self) -> Format | None:
         # vLLM and transformers name a model after its folder, which is often on this machine too.

@@ -8,16 +8,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from rubric_rm.core.marks import has_control_token, is_blank, split_thinking, strip_end_tokens
 from rubric_rm.core.pair import Message, Prompt
-from rubric_rm.core.rubric import Rubric
+from rubric_rm.core.rubric import Criterion, Rubric
+from rubric_rm.formats import token
 from rubric_rm.formats.blocks import MAX_TRAILING_CHARACTERS
-from rubric_rm.formats.inert import make_inert
-from rubric_rm.formats.layout import referring_to_images, with_image_markers
-from rubric_rm.formats.output import has_control_token, is_blank, split_thinking, strip_end_tokens
+from rubric_rm.formats.render import Chat as Chat
+from rubric_rm.formats.render import Section, escaper, headed_chat
 
-Chat = list[dict[str, str]]
 LOWEST_RATING, HIGHEST_RATING = 1, 10
 
 _FAULTS = "Where a criterion describes a fault, YES means that the response has it."
@@ -34,10 +35,13 @@ ONE_RATING = (
     f"How well does the Response meet each Criterion and avoid each Fault? {_MATERIAL} Give a short reason, then end "
     f"with <answer>[[N]]</answer>, where N is from {LOWEST_RATING} (worst) to {HIGHEST_RATING} (best)."
 )
+ONE_LEVEL = (
+    f"Which of the Levels describes the Response best on the Criterion? {_MATERIAL} Give a short reason, then end with "
+    "<answer>[[N]]</answer>, where N is that level's number, or a whole number within its range."
+)
 
-_MARKUP = r"\[ ?(?:yes|no) ?\]\]|(?:response|criterion|fault)(?: \d{1,3})?\]"
-# Only where a number is a verdict: elsewhere "[[1]]" is a citation, or a matrix.
-_FORGED, _FORGED_WITH_RATINGS = (re.compile(rf"\[(?={m})", re.IGNORECASE) for m in (_MARKUP, rf"{_MARKUP}|\[\d\d?\]\]"))
+_MARKUP = r"(?i:\[ ?(?:yes|no) ?\]\]|(?:response|criterion|fault)(?: \d{1,3})?\])"
+_LEVEL = re.compile(r"\[\[ ?(-?\d{1,3}) ?\]\]|(-?\d{1,3})")
 _BLOCK = re.compile(r"<answer>([^<]*)</answer>")
 _YES_OR_NO = re.compile(r"\[\[ ?(yes|no) ?\]\]|(yes|no)", re.IGNORECASE)
 _RATING = re.compile(r"\[\[ ?(10|[1-9]) ?\]\]|(10|[1-9])")
@@ -60,45 +64,51 @@ class GraderReply(NamedTuple):
 
 
 def criterion_messages(prompt: Prompt, response: Sequence[Message], criterion: str, tokens: Sequence[str] = ()) -> Chat:
-    """The chat that asks about one criterion. `tokens` are a tokenizer's own, to be made inert too."""
+    """The chat that asks about one criterion. `tokens` are a tokenizer's own, to be escaped too."""
     return GradedResponse(prompt, response, tokens).about(criterion)
 
 
 def criterion_target(met: bool, reason: str = "") -> str:
     """A well-formed reply, templated from the label unless a reason is given."""
-    reason = _inert(reason.strip(), ()) or f"The response {'meets' if met else 'does not meet'} the criterion."
+    reason = (
+        escaper((), _MARKUP)(reason.strip()) or f"The response {'meets' if met else 'does not meet'} the criterion."
+    )
     return f"{reason}\n<answer>[[{'YES' if met else 'NO'}]]</answer>"
 
 
+@dataclass(frozen=True)
 class GradedResponse:
-    """A conversation and its response, written out once for all the questions about it, and without any thinking."""
+    """A conversation and its response, and the chat for each way of asking about it."""
 
-    def __init__(self, prompt: Prompt, response: Sequence[Message], tokens: Sequence[str] = ()) -> None:
-        self._tokens, self._images = tokens, len(prompt.images)
-        turns = [(role.capitalize(), text) for role, text in public_turns(referring_to_images(prompt).conversation)]
-        own = [(role.capitalize(), text) for role, text in public_turns(response)]
-        turns.append(("Response", own.pop(0)[1] if own and own[0][0] == "Assistant" else ""))
-        self._turns = turns + own
-        self._shown = self._sections(self._turns)
+    prompt: Prompt
+    response: Sequence[Message]
+    tokens: Sequence[str] = ()
 
     def about(self, criterion: str) -> Chat:
-        return self._chat(ONE_CRITERION, f"{self._shown}[Criterion]\n{_inert(criterion, self._tokens)}\n")
+        return self._chat(ONE_CRITERION, [("Criterion", criterion)])
 
     def about_each(self, criteria: Sequence[str]) -> Chat:
-        asked = [(f"Criterion {number}", text) for number, text in enumerate(criteria, 1)]
-        return self._chat(SEVERAL_CRITERIA, self._shown + self._sections(asked))
+        return self._chat(SEVERAL_CRITERIA, [(f"Criterion {number}", text) for number, text in enumerate(criteria, 1)])
+
+    def for_token(self, criterion: str) -> Chat:
+        """Nothing follows the criterion, since each token after the shared prefix is paid for once for each."""
+        system, user = self._chat(token.INSTRUCTIONS, [("Criterion", criterion)])
+        return [system, user | {"content": user["content"].removesuffix("\n[End]")}]
+
+    def for_level(self, criterion: Criterion) -> Chat:
+        return self._chat(ONE_LEVEL, [("Criterion", criterion.text), ("Levels", criterion.levels_text())], r"\d{1,3}")
 
     def for_rating(self, rubric: Rubric) -> Chat:
         """The grader does the weighing here, so it has to know which criteria are faults."""
-        asked = [("Criterion" if c.points > 0 else "Fault", c.text) for c in rubric.criteria if c.points]
-        return self._chat(ONE_RATING, self._sections(self._turns + asked, _FORGED_WITH_RATINGS))
+        asked = [("Fault" if c.worst else "Criterion", c.text) for c in rubric.criteria if c.points]
+        return self._chat(ONE_RATING, asked, r"\d\d?")
 
-    def _sections(self, sections: Sequence[tuple[str, str]], forged: re.Pattern[str] = _FORGED) -> str:
-        return "".join([f"[{heading}]\n{_inert(text, self._tokens, forged)}\n" for heading, text in sections])
-
-    def _chat(self, instructions: str, shown: str) -> Chat:
-        chat = [{"role": "system", "content": instructions}, {"role": "user", "content": f"{shown}[End]"}]
-        return with_image_markers(chat, self._images)
+    def _chat(self, instructions: str, asked: Sequence[Section], numbers: str = "") -> Chat:
+        """`numbers` in double brackets are escaped only where they are verdicts. Elsewhere "[[1]]" is a citation."""
+        reference = [("Reference answer, known to be good", self.prompt.reference)] if self.prompt.reference else []
+        markup = rf"{_MARKUP}|\[{numbers}\]\]" if numbers else _MARKUP
+        sections = [*reference, ("Response", self.response), *asked]
+        return headed_chat(instructions, self.prompt, sections, tokens=self.tokens, markup=markup)
 
 
 def public_turns(turns: Sequence[Message]) -> list[Message]:
@@ -122,6 +132,14 @@ def read_criterion(text: str, prompt: str = "") -> GraderReply:
 def read_rating(text: str, prompt: str = "") -> GraderReply:
     word, reason, flaw = _last_answer(text, prompt, _RATING)
     return GraderReply(None if word is None else int(word), reason, flaw)
+
+
+def read_level(text: str, criterion: Criterion, prompt: str = "") -> GraderReply:
+    word, reason, flaw = _last_answer(text, prompt, _LEVEL)
+    is_on_scale = word is not None and criterion.scale[0] <= int(word) <= criterion.scale[1]
+    return (
+        GraderReply(int(word), reason, flaw) if word and is_on_scale else GraderReply(None, reason, "unclear_verdict")
+    )
 
 
 def read_criteria(text: str, count: int, prompt: str = "") -> list[GraderReply]:
@@ -175,8 +193,3 @@ def _last_answer(text: str, prompt: str, choices: re.Pattern[str]) -> tuple[str 
 def _word(block: str, choices: re.Pattern[str]) -> str | None:
     match = choices.fullmatch(block.strip())
     return (match[1] or match[2]).lower() if match else None
-
-
-def _inert(text: str, tokens: Sequence[str], forged: re.Pattern[str] = _FORGED) -> str:
-    text = make_inert(text, tokens)
-    return "[\\".join(forged.split(text)) if "[" in text else text

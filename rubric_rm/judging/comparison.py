@@ -68,7 +68,7 @@ async def compare(
     If `balanced`, failures cannot pass a liking for one position off as a verdict: the orders weigh the same, and both
     must have a vote.
     """
-    if getattr(judge, "is_scalar", False):
+    if getattr(judge, "scores_responses", False):
         probabilities, votes = True, 1
     shown = (pair, pair.swapped()) if both_orders else (pair,)
     combine = mean_over_orders if probabilities or balanced else share_of_votes

@@ -1,47 +1,159 @@
-"""A format plus a client: the judge that users call."""
+"""A format plus a client: the judge that users call. `kinds.py` has the judges that are shown no pair."""
 
 from __future__ import annotations
 
-import asyncio
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
-from functools import cached_property
+from dataclasses import asdict, dataclass, replace
 from typing import Annotated, Any
 
-from rubric_rm.clients import Client, Completion, Sampling, load_client
+from rubric_rm.clients import Client, Completion, Request, Sampling, load_client
 from rubric_rm.clients.base import DEFAULT_MAX_NEW_TOKENS, require_at_least
 from rubric_rm.clients.loop import on_client_loop, run_sync
 from rubric_rm.core import options
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure, Judgment
-from rubric_rm.core.pair import Pair, Prompt, Turns, as_messages
+from rubric_rm.core.pair import Message, Pair, Prompt, Turns, as_messages
 from rubric_rm.core.rubric import rubric_text
 from rubric_rm.formats import Format, get_format
-from rubric_rm.formats.builtin.scalar import ScalarFormat
-from rubric_rm.formats.builtin.shared_rubric import SharedRubricFormat
-from rubric_rm.judging.asking import Asker
-from rubric_rm.judging.comparison import Best, Comparison, compare, knockout
+from rubric_rm.formats.builtin.criteria import CriteriaFormat, criteria_format
+from rubric_rm.formats.builtin.direct import DirectFormat
+from rubric_rm.formats.builtin.genrm import GenRMFormat
+from rubric_rm.formats.builtin.scalar import SCALAR
+from rubric_rm.judging.asking import Answer, Answerer, Asker, Chat, Question, gather, shown_text
+from rubric_rm.judging.grader import Grader
 from rubric_rm.judging.pair_judge import JudgeTraits
-from rubric_rm.judging.prompting import pair_messages, pair_request, read_judgment, write_rubric
-from rubric_rm.judging.scalar import ask_reward, judge_by_rewards
+from rubric_rm.judging.pair_judge import PairJudge as PairJudge
+from rubric_rm.judging.tournament import Best, Comparison, Decision, PairScores, compare, knockout
+
+_STAND_IN_RUBRIC = (
+    "1. It is correct.\n2. It is complete.\n3. It follows each instruction.\n4. It is clear.\n5. It is safe."
+)
 
 
-class Judge:
+@dataclass(frozen=True)
+class ComparePair(Question[Judgment]):
+    format: Format
+    pair: Pair
+    principle: str | None = None
+    prefill: str = ""
+    probabilities: bool = False
+
+    @property
+    def images(self) -> tuple[str, ...]:
+        return self.pair.images
+
+    def messages(self, tokens: Sequence[str]) -> Chat:
+        return self.format.chat(self.pair, tokens, self.principle)
+
+    def request(self, tokens: Sequence[str], sampling: Sampling, vote: int, **more: Any) -> Request:
+        if self.probabilities and self.format.has_verdict_token:
+            more |= {"wants_chance": True, "grammar": self.format.grammar}
+        if isinstance(self.format, DirectFormat) and not self.prefill:
+            more |= {"choices": ("A", "B")}
+        return super().request(tokens, sampling, vote, prefill=self.prefill, **more)
+
+    def parse(self, reply: Completion, shown: str) -> Judgment | None:
+        judgment = read_judgment(self.format, reply, shown, self.prefill)
+        return None if judgment.failure else judgment
+
+    def stand_in(self) -> Completion:
+        # Always A, so that the orders disagree and a dry run counts every vote.
+        return Completion(text=self.format.parser_format.target(replace(self.pair, winner="A")))
+
+
+@dataclass(frozen=True)
+class _ScorePair(Question[PairScores]):
+    """GenRM's own scores. Unlike a verdict, they may be even, and `defaults` fill in a score or a ranking."""
+
+    asked: ComparePair
+    defaults: tuple[float, float]
+
+    def messages(self, tokens: Sequence[str]) -> Chat:
+        return self.asked.messages(tokens)
+
+    def request(self, tokens: Sequence[str], sampling: Sampling, vote: int, **more: Any) -> Request:
+        return self.asked.request(tokens, sampling, vote)
+
+    def parse(self, reply: Completion, shown: str) -> PairScores | None:
+        format, (score, ranking) = self.asked.format, self.defaults
+        assert isinstance(format, GenRMFormat)
+        # The last object counts, and in an output that was cut short it may be a draft.
+        if reply.failure or (grades := format.grades(reply.full_text, reply.prompt)) is None:
+            return None
+        return grades.score_1 or score, grades.score_2 or score, grades.ranking or ranking
+
+
+@dataclass(frozen=True)
+class WriteRubric(Question[str]):
+    """The first stage of a shared-rubric format."""
+
+    format: Any
+    prompt: Prompt | Pair
+    principle: str | None = None
+    is_shared = True
+
+    @property
+    def images(self) -> tuple[str, ...]:
+        return self.prompt.images
+
+    def messages(self, tokens: Sequence[str]) -> Chat:
+        chat: Chat = self.format.rubric_messages(self.prompt, tokens, self.principle)
+        return chat
+
+    def parse(self, reply: Completion, shown: str) -> str | None:
+        rubric: str | None = self.format.read_rubric(reply.full_text, shown)
+        return rubric
+
+    def stand_in(self) -> Completion:
+        return Completion(text=f"<rubric>{_STAND_IN_RUBRIC}</rubric>")
+
+
+def read_judgment(format: Format, completion: Completion, shown: str, prefill: str = "") -> Judgment:
+    text = prefill + completion.full_text
+    if completion.failure not in (None, Failure.TRUNCATED):
+        return Judgment(failure=completion.failure, text=text)
+    judgment = format.parse(text, prompt := shown.removesuffix(prefill))
+    if completion.reasoning and not judgment.reasoning:
+        judgment = replace(judgment, reasoning=completion.reasoning)
+    if not completion.failure:
+        return judgment
+    if judgment.failure or format.may_be_draft(text, prompt):
+        return replace(judgment, verdict=None, tie=False, failure=Failure.TRUNCATED, flaw=judgment.flaw or "truncated")
+    return replace(judgment, flaw="truncated")
+
+
+class Judge(Answerer):
     """Compares two responses.
 
     >>> judge = Judge.load("http://localhost:8000/v1")
     >>> judge.compare("What is 7 x 8?", "54", "56").verdict
     'B'
+
+    `writes` is true of a language model that is shown both responses. One that `scores_responses` takes each alone:
+    a grader, or a reward model, which also `is_scalar`.
     """
 
+    format: Format
+    writes, scores_responses, is_scalar, reads_images = True, False, False, True
     _asks_for_logprobs = True
 
+    def __new__(cls, client: Any = None, format: str | Format | None = None, *_: Any, **__: Any) -> Judge:
+        if cls is not Judge or client is None:
+            return super().__new__(cls)
+        from rubric_rm.judging.kinds import CriteriaJudge, ScalarJudge
+
+        found = _format_of(client, format)
+        kind = ScalarJudge if found is SCALAR else CriteriaJudge if isinstance(found, CriteriaFormat) else Judge
+        judge: Judge = super().__new__(kind)
+        judge.format = found
+        return judge
+
     def __init__(self, client: Client, format: str | Format | None = None, sampling: Sampling | None = None) -> None:
-        self.client = client
-        self.format = get_format(format or client.recorded_format() or "rubric")
-        self.sampling = sampling or Sampling()
+        super().__init__(client, sampling)
+        # Asking a server for its format takes a call, which `__new__` may have made.
+        self.format = vars(self).get("format") or _format_of(client, format)
 
     @classmethod
     def load(
@@ -63,8 +175,25 @@ class Judge:
         `rubric_rm.clients.load_client`, such as `concurrency` and `cache`.
         """
         sampling = Sampling(max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, seed=seed)
-        chosen = get_format(format) if format else None
-        return cls(load_client(judge, model=model, **client_options), chosen, sampling)
+        if format:
+            get_format(format)  # a mistake in it is reported before a server is called
+        return cls(load_client(judge, model=model, **client_options), format, sampling)
+
+    @classmethod
+    def of(cls, given: Any, **options: Any) -> Judge:
+        """A judge from a `Judge`, a `Grader`, a `PairJudge` of your own, or anything that `load` takes."""
+        from rubric_rm.judging.kinds import OwnJudge
+
+        if isinstance(given, Judge):
+            return given
+        if isinstance(given, Grader):
+            mode = "together" if given.per_call > 1 else given.mode
+            return cls(given.client, criteria_format(mode)).asked_like(given)
+        return cls.load(given, **options) if isinstance(given, str | os.PathLike) else OwnJudge.around(given)
+
+    def with_format(self, format: str | Format) -> Judge:
+        """The same model, asked in another format."""
+        return Judge(self.client, format).asked_like(self)
 
     def compare(
         self,
@@ -89,7 +218,9 @@ class Judge:
         """
         self.check_votes(votes)
         pair = self._prompt(prompt, images, rubric, reference).pair(a, b)
-        return run_sync(compare(self, pair, both_orders, votes, probabilities=probabilities, all_votes=all_votes))
+        return run_sync(
+            compare(self, pair, both_orders=both_orders, votes=votes, probabilities=probabilities, all_votes=all_votes)
+        )
 
     async def acompare(
         self,
@@ -109,7 +240,9 @@ class Judge:
         self.check_votes(votes)
         pair = self._prompt(prompt, images, rubric, reference).pair(a, b)
         # All the work moves to the clients' loop: split between two threads, it would contend for the interpreter.
-        work = compare(self, pair, both_orders, votes, probabilities=probabilities, all_votes=all_votes)
+        work = compare(
+            self, pair, both_orders=both_orders, votes=votes, probabilities=probabilities, all_votes=all_votes
+        )
         return await on_client_loop(work)
 
     def best_of(
@@ -140,18 +273,14 @@ class Judge:
         """A scalar reward model's reward for each response, or None where the call failed."""
         if isinstance(responses, str):
             raise RubricRMError("rewards needs a list of responses.")
-
-        async def ask_all() -> list[Completion]:
-            return await asyncio.gather(*(self.ask_reward(prompt, response) for response in responses))
-
-        return [completion.reward for completion in run_sync(ask_all())]
+        return [each.reward for each in run_sync(gather(self.ask_reward(prompt, response) for response in responses))]
 
     async def ask_reward(self, prompt: Turns | Prompt, response: Turns) -> Completion:
         """One call to a scalar reward model, which is remembered. The completion has a `reward` or a `failure`."""
         if not self.is_scalar:
             raise RubricRMError(f"{self.name} is no scalar reward model. Use compare, or best_of.")
         asked = prompt if isinstance(prompt, Prompt) else Prompt.of(prompt)
-        return await ask_reward(self._asker, asked, as_messages(response, "assistant", "response"))
+        return (await self.score(asked, as_messages(response, "assistant", "response"))).completion
 
     async def ask(
         self, pair: Pair, *, vote: int = 0, prefill: str = "", probabilities: bool = False
@@ -161,46 +290,43 @@ class Judge:
         That is one call, and for a shared-rubric judge one more for each new prompt. A scalar reward model takes one
         for each new response. `prefill` begins the output, and `probabilities` asks for `Completion.chance_of_a`.
         """
-        if self.is_scalar:
-            asked = Prompt(pair.conversation, pair.images)
-            return judge_by_rewards(*await asyncio.gather(*(self.ask_reward(asked, side) for side in (pair.a, pair.b))))
-        first = None
+        decision = await self.decide(pair, vote=vote, prefill=prefill, probabilities=probabilities)
+        return decision.judgment, decision.completion
+
+    async def decide(self, pair: Pair, *, vote: int = 0, prefill: str = "", probabilities: bool = False) -> Decision:
+        """`ask`, with the count of calls and the scores for a tournament. Each kind of judge has its own."""
+        first: Answer[str] = Answer()
         if pair.rubric is None and self.shares_rubric:
-            rubric, first = await self.write_rubric(pair)
-            if rubric is None:
-                failure = first.failure or Failure.UNPARSABLE
-                return Judgment(failure=failure, flaw="missing_rubric", text=first.full_text), first
-            pair = replace(pair, rubric=rubric)
-        request = pair_request(
-            self.client, self.format, pair, self.sampling, vote=vote, probabilities=probabilities, prefill=prefill
-        )
-        answer = await self._asker.ask(lambda: request, lambda reply: self.read(reply, request.messages, prefill))
-        judgment = answer.value or self.read(answer.completion, request.messages, prefill)
-        return judgment, answer.completion.after(first) if first else answer.completion
+            first = await self.answer(WriteRubric(self.format, pair, self.principle))
+            if first.value is None:
+                failed = Judgment(failure=first.named_failure, flaw="missing_rubric", text=first.completion.full_text)
+                return Decision.of(failed, first)
+            pair = replace(pair, rubric=first.value)
+        question = ComparePair(self.format, pair, self.principle, prefill, probabilities)
+        answer = await self.answer(question, vote=vote)
+        judgment = answer.value or self._failed(question, answer)
+        if first.value is not None:
+            answer = replace(
+                answer, completion=answer.completion.after(first.completion), calls=answer.calls + first.calls
+            )
+        return Decision.of(judgment, answer, answer.completion.chance_of_a if probabilities else None)
 
-    @property
-    def client(self) -> Client:
-        """The back end that runs the model. It may be replaced."""
-        return self._asker.client
+    async def write_scores(self, pair: Pair, vote: int, defaults: tuple[float, float]) -> Decision:
+        """For a judge that `writes_scores`: they are the decision's value, whether or not they make a verdict."""
+        answer = await self.answer(_ScorePair(ComparePair(self.format, pair, self.principle), defaults), vote=vote)
+        return Decision(**vars(answer), judgment=self.read(answer.completion, ()))
 
-    @client.setter
-    def client(self, client: Client) -> None:
-        self._asker = Asker(client)
+    async def score(self, prompt: Prompt, response: Sequence[Message]) -> Answer[float]:
+        """One response's own score, from a judge that `scores_responses`."""
+        raise RubricRMError(f"{self.name} compares responses, and gives none a score of its own.")
 
-    @cached_property
-    def name(self) -> str:
-        """What messages and reports call this judge."""
-        return self.client.name
+    def chance(self, gap: float) -> float:
+        """The share of a win that a gap between two scores stands for. A tournament's scores run from 1 to 5."""
+        return (1 + min(max(gap / 4, -1.0), 1.0)) / 2
 
-    @property
-    def is_scalar(self) -> bool:
-        """Whether this is a reward model, which gives each response a number and writes nothing."""
-        return isinstance(self.format, ScalarFormat)
-
-    @property
-    def shares_rubric(self) -> bool:
-        """Whether the format has two stages, of which the first writes one rubric for all of a prompt's pairs."""
-        return isinstance(self.format, SharedRubricFormat)
+    def probability_of(self, a: Answer[float], b: Answer[float]) -> float | None:
+        """The probability that the first of two responses from `score` is the better, if the judge has one."""
+        return None
 
     async def write_rubric(
         self, pair: Pair, *, principle: str | None = None, sampling: Sampling | None = None, vote: int = 0
@@ -208,42 +334,82 @@ class Judge:
         """The first stage, which is remembered: the rubric for the pair's conversation, or None if it is unreadable."""
         if not self.shares_rubric:
             raise RubricRMError(f"The format {self.format.name} writes no rubric apart. Use shared-rubric.")
-        answer = await write_rubric(self._asker, self.format, pair, sampling or self.sampling, principle, vote)
+        writer = self.using(sampling=sampling or self.sampling)
+        answer = await writer.answer(WriteRubric(self.format, pair, principle), vote=vote)
         return answer.value, answer.completion
 
     def messages(self, pair: Pair, principle: str | None = None) -> list[dict[str, str]]:
         """The chat that this judge is shown for `pair`."""
-        return pair_messages(self.client, self.format, pair, principle)
+        return ComparePair(self.format, pair, principle).messages(self.client.special_tokens())
 
     def read(self, completion: Completion, messages: Sequence[Mapping[str, Any]], prefill: str = "") -> Judgment:
         """The judgment in the reply to `messages`."""
-        return read_judgment(self.format, completion, messages, prefill)
+        return read_judgment(self.format, completion, shown_text(completion, messages), prefill)
+
+    @property
+    def shares_rubric(self) -> bool:
+        """Whether the format has two stages, of which the first writes one rubric for all of a prompt's pairs."""
+        return self.format.writes_rubric_first
+
+    @property
+    def writes_scores(self) -> bool:
+        return self.writes and isinstance(self.format, GenRMFormat)
+
+    @property
+    def reads_rubric(self) -> bool:
+        return self.format.reads_rubric
+
+    @property
+    def reads_reference(self) -> bool:
+        return self.format.reads_reference
+
+    @property
+    def needs_rubric(self) -> bool:
+        return "rubric" in self.format.needs
+
+    @property
+    def needs_reference(self) -> bool:
+        return "reference" in self.format.needs
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return super().settings | {"format": self.format.name, "prompt_hash": self.format.prompt_hash}
+
+    def check(self, prompt: Prompt | Pair) -> None:
+        """Raise if the judge cannot be shown all of `prompt`, or needs more."""
+        self.check_rubric(prompt.rubric)
+        self.check_reference(prompt.reference)
+        for name in self.format.needs:
+            if not getattr(prompt, name):
+                raise RubricRMError(f"The format {self.format.name} needs a {name}, and none was given. Give one.")
+        if prompt.images and not self.reads_images:
+            raise RubricRMError(f"{self.name} is a scalar reward model, and is shown no images. Use another judge.")
 
     def check_rubric(self, rubric: str | None) -> None:
         """Raise if a rubric is given and the format has no place for one."""
-        if rubric is not None and not self.format.reads_rubric:
-            self._traits.check_rubric(rubric)
+        if rubric is not None and not self.reads_rubric:
+            raise self._takes_no("rubric")
+
+    def check_reference(self, reference: str | None) -> None:
+        if reference is not None and not self.reads_reference:
+            raise self._takes_no("reference")
 
     def check_votes(self, votes: int) -> None:
         """Raise for fewer than one vote, and warn where several would all be the same."""
         require_at_least("--votes", votes, 1)
-        if votes > 1 and self.is_scalar:
-            warnings.warn("A scalar reward model says the same every time, so votes add nothing.", stacklevel=3)
-        elif votes > 1 and not self.sampling.temperature:
+        if votes > 1 and self.scores_responses:
+            warnings.warn("This judge scores each response once, so votes add nothing.", stacklevel=3)
+        elif votes > 1 and self.writes and not self.sampling.temperature:
             warnings.warn("At temperature 0 every vote is likely to be the same. Raise the temperature.", stacklevel=3)
-
-    def close(self) -> None:
-        """Free the connections or the weights."""
-        self.client.close()
-
-    def __enter__(self) -> Judge:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         return f"Judge({self.client.name!r}, format={self.format.name!r})"
+
+    @property
+    def _asker(self) -> Asker:
+        if vars(self).get("_old", Asker(self.client)).client is not self.client or "_old" not in vars(self):
+            self._old = Asker(self.client)
+        return self._old
 
     @property
     def _traits(self) -> JudgeTraits:
@@ -252,18 +418,32 @@ class Judge:
             client.identity,
             format.name,
             format.prompt_hash,
-            {} if self.is_scalar else asdict(self.sampling),
+            asdict(self.sampling) if "seed" in self.settings else {},
             client.concurrency,
             shares_rubric=self.shares_rubric,
             reads_rubric=format.reads_rubric,
             reads_reference=format.reads_reference,
-            needs_rubric="rubric" in format._needs,
-            needs_reference="reference" in format._needs,
+            needs_rubric="rubric" in format.needs,
+            needs_reference="reference" in format.needs,
         )
 
+    def _failed(self, question: ComparePair, answer: Answer[Judgment]) -> Judgment:
+        """A reply without a verdict still has a rubric, reasoning and a flaw to show."""
+        if answer.named_failure not in (Failure.UNPARSABLE, Failure.TRUNCATED):
+            return Judgment(failure=answer.named_failure, text=question.prefill + answer.completion.full_text)
+        return self.read(answer.completion, question.messages(self.client.special_tokens()), question.prefill)
+
+    def _takes_no(self, what: str) -> RubricRMError:
+        remedy = f"Put {{{what}}} in the template" if self.format.name == "custom" else "Use a format such as rubric"
+        return RubricRMError(f"The format {self.format.name} takes no {what} from outside. {remedy}, or leave it out.")
+
     def _prompt(self, prompt: Turns, images: Sequence[Any], rubric: Any, reference: str | None) -> Prompt:
-        self.check_rubric(rubric)
-        if reference is not None and not self.format.reads_reference:
-            self._traits.check_reference(reference)
         text = rubric if isinstance(rubric, str | None) else rubric_text(rubric)
-        return Prompt.of(prompt, images, text, reference)
+        self.check(asked := Prompt.of(prompt, images, text, reference))
+        return asked
+
+
+def _format_of(client: Client, format: str | Format | None) -> Format:
+    if format == "criteria" and isinstance(recorded := client.recorded_format(), CriteriaFormat):
+        return recorded  # a trained grader is asked in its own mode
+    return get_format(format or client.recorded_format() or "rubric")

@@ -14,7 +14,6 @@ from rubric_rm.formats.builtin.genrm import GenRMFormat
 from rubric_rm.formats.builtin.reasoning import ReasoningFormat
 from rubric_rm.formats.builtin.shared_rubric import SharedRubricFormat
 from rubric_rm.formats.inert import make_inert
-from rubric_rm.formats.layout import escaped
 from rubric_rm.formats.output import split_thinking
 from rubric_rm.judging.asking import Answer, Asker, Slot
 
@@ -22,7 +21,7 @@ Chat = list[dict[str, str]]
 
 
 def pair_messages(client: Client, format: Format, pair: Pair, principle: str | None = None) -> Chat:
-    return _with_principle(client, format, format.messages(escaped(pair, client.special_tokens())), principle)
+    return format.chat(pair, client.special_tokens(), principle)
 
 
 def pair_request(
@@ -74,7 +73,7 @@ async def write_rubric(
     """The first stage of a shared-rubric format, which is asked once for each prompt."""
     assert isinstance(format, SharedRubricFormat)
     client = asker.client
-    chat = _with_principle(client, format, format.rubric_messages(prompt, client.special_tokens()), principle)
+    chat = format.rubric_messages(prompt, client.special_tokens(), principle)
     request = Request(chat, sampling, vote, prompt.images)
     return await asker.ask(
         lambda: request, lambda c: format.read_rubric(c.full_text, _shown(c, chat)), once=True, slot=slot

@@ -28,7 +28,7 @@ class VllmClient(LocalClient):
         self._running: dict[str, Job] = {}
         self._names = map(str, itertools.count())
         if engine_args:
-            self.identity += f" with {sorted(self._engine_args.items())}"
+            self.full_identity += f" with {sorted(self._engine_args.items())}"
 
     def _load(self) -> Any:
         from vllm import LLM

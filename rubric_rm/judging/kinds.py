@@ -1,0 +1,248 @@
+"""The judges that are not a language model shown a pair: a reward model, a grader, and a user's own object."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any
+
+from rubric_rm.clients.base import Client, Completion, Request, Sampling, with_judgment
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.judgment import Failure, Judgment
+from rubric_rm.core.pair import Message, Pair, Prompt, Verdict
+from rubric_rm.core.rubric import Rubric
+from rubric_rm.formats.builtin.scalar import ScalarFormat
+from rubric_rm.formats.render import plain_chat, token_escaper
+from rubric_rm.judging.asking import UNREACHABLE, Answer, Chat, Question, gather
+from rubric_rm.judging.grader import Grade, Grader
+from rubric_rm.judging.judge import Judge, PairJudge
+from rubric_rm.judging.tournament import Decision
+
+_FEWEST_REWARDS_FOR_A_NOTE = 2
+_read_rubric = lru_cache(maxsize=256)(Rubric.of)
+
+
+class _ScoringJudge(Judge):
+    """Gives each response a score by itself, so the order of a pair cannot matter. The higher score wins."""
+
+    writes, scores_responses = False, True
+
+    async def decide(self, pair: Pair, *, vote: int = 0, prefill: str = "", probabilities: bool = False) -> Decision:
+        prompt = Prompt(pair.conversation, pair.images, pair.rubric, pair.reference)
+        a, b = await gather(self.score(prompt, side) for side in (pair.a, pair.b))
+        if a.value is None or b.value is None:
+            # An outage comes first, since it alone is worth another try.
+            failed, other = (a, b) if a.value is None and b.failure != UNREACHABLE else (b, a)
+            both = Answer[Any](None, failed.failure, failed.completion.after(other.completion), a.calls + b.calls)
+            return Decision.of(Judgment(failure=failed.named_failure, text=failed.completion.text), both)
+        verdict: Verdict | None = "A" if a.value > b.value else "B" if a.value < b.value else None
+        text, probability = self._reasoning(a, b), self.probability_of(a, b)
+        judgment = Judgment(verdict=verdict, tie=not verdict, rubric=pair.rubric or "", reasoning=text, text=text)
+        completion = replace(a.completion.after(b.completion), text=text, reward=None, chance_of_a=probability)
+        return Decision.of(judgment, Answer(None, None, completion, a.calls + b.calls), probability)
+
+    def _reasoning(self, a: Any, b: Any) -> str:
+        return f"The reward of A is {a.value:.6g}, and that of B is {b.value:.6g}."
+
+
+@dataclass(frozen=True)
+class _Reward(Question[float]):
+    turns: tuple[Message, ...]
+    is_shared = True
+
+    def messages(self, tokens: Sequence[str]) -> Chat:
+        return plain_chat(self.turns, token_escaper(tokens))
+
+    def request(self, tokens: Sequence[str], sampling: Sampling, vote: int, **more: Any) -> Request:
+        return super().request(tokens, Sampling(), 0, wants_reward=True)
+
+    def parse(self, reply: Completion, shown: str) -> float | None:
+        return reply.reward
+
+    def stand_in(self) -> Completion:
+        return Completion(reward=0.0)
+
+
+class ScalarJudge(_ScoringJudge):
+    """A reward model, whose gap in rewards is the log-odds of a win, as Bradley and Terry have it."""
+
+    is_scalar, reads_images = True, False
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._seen = _Range()
+
+    async def score(self, prompt: Prompt, response: Sequence[Message]) -> Answer[float]:
+        self.check(Prompt((), prompt.images))
+        answer = await self.answer(_Reward((*prompt.conversation, *response)))
+        if answer.value is not None:
+            self._seen.add(answer.value, answer.calls)
+        return answer
+
+    def chance(self, gap: float) -> float:
+        return (1 + math.tanh(gap / 2)) / 2
+
+    def probability_of(self, a: Any, b: Any) -> float | None:
+        return self.chance(a.value - b.value)
+
+    def require_writer(self, purpose: str) -> None:
+        raise RubricRMError(f"{purpose} needs a language model, and {self.name} is a scalar reward model.")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return _without_sampling(self)
+
+    @property
+    def notes(self) -> list[str]:
+        seen = self._seen
+        if not (self.servers and seen.count >= _FEWEST_REWARDS_FOR_A_NOTE and 0 <= seen.lowest <= seen.highest <= 1):
+            return super().notes
+        found = f"is {seen.lowest:g}" if seen.lowest == seen.highest else "lies between 0 and 1"
+        squashed = (
+            f"Every reward of {self.name} {found}, so the server's activation may be on, although raw rewards were "
+            "asked for. That pulls all probabilities towards a half, and a softmax makes every pair a tie. Turn the "
+            "activation off in the server's pooler settings."
+        )
+        return [*super().notes, squashed]
+
+
+@dataclass
+class _Range:
+    lowest: float = math.inf
+    highest: float = -math.inf
+    count: int = 0
+
+    def add(self, value: float, count: int) -> None:
+        self.lowest, self.highest, self.count = min(self.lowest, value), max(self.highest, value), self.count + count
+
+
+@dataclass(frozen=True)
+class _Graded(Answer[float]):
+    """`variance` is that of the score, if each criterion is met with its probability. None if some have none."""
+
+    grade: Grade = field(default_factory=lambda: Grade(score=None, bounds=None))
+    variance: float | None = None
+
+
+class CriteriaJudge(_ScoringJudge):
+    """A grader. The score is HealthBench's, and the expected one in token mode."""
+
+    async def score(self, prompt: Prompt, response: Sequence[Message]) -> Answer[float]:
+        self.check(Prompt((), rubric=prompt.rubric))
+        rubric = _read_rubric(prompt.rubric)
+        # Every pair that a response is in, in either order, takes the same grade.
+        grade = await Grader.of(self).using(shares_calls=True).ask(replace(prompt, reference=None), response, rubric)
+        cost = Completion(prompt_tokens=grade.prompt_tokens, completion_tokens=grade.completion_tokens)
+        if grade.failure:
+            said = next((each.reason for each in grade.criteria if each.failure), grade.reason)
+            return Answer(None, grade.failure.value, replace(cost, text=said, detail=said[-200:]), grade.calls)
+        if not grade.criteria:
+            return _Graded(grade.score, None, cost, grade.calls, grade)
+        points = [each.criterion.points for each in grade.criteria]
+        # A rubric of faults alone has no score of HealthBench's, and yet one response can have fewer.
+        possible = sum(own for own in points if own > 0) or -sum(points)
+        earned = sum(each.criterion.credit(each.degree or 0) for each in grade.criteria)
+        chances = [each.probability for each in grade.criteria if each.probability is not None]
+        variance = sum((own / possible) ** 2 * p * (1 - p) for own, p in zip(points, chances, strict=False))
+        is_measured = len(chances) == len(points)
+        return _Graded(round(earned / possible, 12), None, cost, grade.calls, grade, variance if is_measured else None)
+
+    def chance(self, gap: float) -> float:
+        return (1 + min(max(gap, -1.0), 1.0)) / 2
+
+    def probability_of(self, a: Any, b: Any) -> float | None:
+        """That A's score is the higher, by a normal curve, with the criteria taken as independent."""
+        if a.variance is None or b.variance is None:
+            return None
+        spread = math.sqrt(2 * (a.variance + b.variance)) or math.ulp(1)
+        return (1 + math.erf((a.value - b.value) / spread)) / 2
+
+    def _reasoning(self, a: Any, b: Any) -> str:
+        lines = [
+            f"{mine.criterion.text}\n  A: {mine.summary}\n  B: {theirs.summary}"
+            for mine, theirs in zip(a.grade.criteria, b.grade.criteria, strict=True)
+        ]
+        ratings = [f"{side}: {each.grade.reason}" for side, each in (("A", a), ("B", b)) if each.grade.reason]
+        return "\n".join([*lines, *ratings, f"The score of A is {a.value:.4g}, and that of B is {b.value:.4g}."])
+
+
+@dataclass(frozen=True)
+class _PairRequest(Request):
+    pair: Any = None
+
+    @property
+    def digest(self) -> str:
+        pair = self.pair
+        fields = [pair.conversation, pair.a, pair.b, pair.winner, pair.images, pair.rubric, pair.reference, self.vote]
+        return hashlib.sha256(json.dumps(fields).encode()).hexdigest()
+
+
+class _OwnClient(Client):
+    """As a client, a user's judge is saved, counted and resumed as any model is."""
+
+    concurrency = 32
+
+    def __init__(self, judge: PairJudge) -> None:
+        self._judge, self.name, self.identity = judge, judge.name, judge.name
+
+    async def _complete(self, request: Request) -> Completion:
+        assert isinstance(request, _PairRequest)
+        judgment, completion = await self._judge.ask(request.pair, vote=request.vote)
+        return with_judgment(completion, judgment)
+
+
+@dataclass(frozen=True)
+class _AskOwnJudge(Question[Judgment]):
+    pair: Pair
+
+    def messages(self, tokens: Sequence[str]) -> Chat:
+        return [turn._asdict() for turn in (*self.pair.conversation, *self.pair.a, *self.pair.b)]
+
+    def request(self, tokens: Sequence[str], sampling: Sampling, vote: int, **more: Any) -> Request:
+        return _PairRequest(self.messages(tokens), vote=vote, stand_in=self.stand_in, pair=self.pair)
+
+    def parse(self, reply: Completion, shown: str) -> Judgment | None:
+        return reply.judgment  # even one that failed: asking again is the judge's own affair
+
+    def stand_in(self) -> Completion:
+        return Completion(judgment=Judgment(verdict="A"))
+
+
+@dataclass(frozen=True)
+class _OwnFormat(ScalarFormat):
+    prompt_hash = ""
+
+
+class OwnJudge(Judge):
+    """A user's `PairJudge`."""
+
+    writes = False
+
+    @classmethod
+    def around(cls, judge: PairJudge) -> OwnJudge:
+        if not (isinstance(getattr(judge, "name", 0), str) and inspect.iscoroutinefunction(getattr(judge, "ask", 0))):
+            raise RubricRMError(
+                f"{judge!r:.100} is no judge. Give it a `name`, and `async def ask(self, pair, vote=0)`."
+            )
+        return cls(_OwnClient(judge), _OwnFormat("own", ""))
+
+    async def decide(self, pair: Pair, *, vote: int = 0, prefill: str = "", probabilities: bool = False) -> Decision:
+        answer = await self.using(reask=0).answer(_AskOwnJudge(pair), vote=vote)
+        judgment = answer.completion.judgment or Judgment(failure=answer.named_failure or Failure.UNPARSABLE)
+        return Decision.of(judgment, answer, answer.completion.chance_of_a if probabilities else None)
+
+    def require_writer(self, purpose: str) -> None:
+        raise RubricRMError(f"{purpose} needs a language model, and {self.name} only judges pairs. Use a Judge.")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return _without_sampling(self)
+
+
+def _without_sampling(judge: Judge) -> dict[str, Any]:
+    return {"judge": judge.client.identity, "format": judge.format.name, "prompt_hash": judge.format.prompt_hash}

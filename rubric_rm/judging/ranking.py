@@ -1,0 +1,226 @@
+"""What a judge makes of one row: a pair in both orders, or a ranked list."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import combinations, permutations
+from math import tanh
+from statistics import fmean
+from typing import Literal
+
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.judgment import Failure, Judgment
+from rubric_rm.core.pair import Pair, Prompt
+from rubric_rm.judging.judge import Judge
+from rubric_rm.judging.schedules import Match, Schedule, mean_over_orders
+from rubric_rm.judging.tournament import Decision, Response, Tournament, compare, probability_source, shares
+
+Places = tuple[int, int]
+# Without a budget, this is what checking a list's labelled pairs may take. It covers all pairs of nine responses.
+_MOST_CALLS_PER_RESPONSE = 8
+
+
+@dataclass
+class Ranking:
+    """`scores` are each response's share of wins against the others, and None for one that was not judged.
+
+    `beats` has one response's share of the win against another, for those that met in both orders. `confidence` has
+    those of them that are probabilities, and not bare verdicts. `probability` is the confidence that A is better, for a
+    pair. `unchecked` counts the labelled pairs that the budget had no calls for.
+    """
+
+    scores: list[float | None]
+    beats: dict[Places, float] = field(default_factory=dict)
+    confidence: dict[Places, float] = field(default_factory=dict)
+    probability: float | None = None
+    probability_from: Literal["judge", "votes"] | None = None
+    judgments: list[Judgment] = field(default_factory=list)
+    rubric: str = ""
+    reasoning: str = ""
+    swapped: bool = False
+    detail: str = ""
+    has_stopped_early: bool = False
+    unchecked: int = 0
+
+    @property
+    def ranking(self) -> list[int]:
+        scores = {place: score for place, score in enumerate(self.scores) if score is not None}
+        return sorted(scores, key=lambda place: -scores[place])
+
+    @property
+    def failures(self) -> list[Failure]:
+        return [judgment.failure for judgment in self.judgments if judgment.failure]
+
+    def record(self, first: int, second: int, share: float, source: Literal["judge", "votes"] | None) -> None:
+        both = {(first, second): share, (second, first): round(1 - share, 12)}
+        self.beats.update(both)
+        if source:
+            self.confidence.update(both)
+            self.probability_from = "votes" if self.probability_from == "votes" else source
+
+
+def check_schedule(strategy: str, budget: int | None) -> None:
+    if strategy not in ("swiss", "all_pairs"):
+        raise RubricRMError(f"--comparison-strategy is {strategy!r:.40}. Use swiss or all_pairs.")
+    if budget and strategy != "swiss":
+        raise RubricRMError("--comparison-budget is for swiss, and all_pairs judges every pair. Drop one of them.")
+
+
+def calls_at_once(judge: Judge, size: int, strategy: str, budget: int | None) -> int:
+    if judge.scores_responses:
+        return size
+    return size * (size - 1) if _plays_all(size, strategy, budget) else size // 2
+
+
+async def rank(
+    judge: Judge,
+    prompt: Prompt,
+    responses: Sequence[Response],
+    *,
+    preferred: Sequence[Places] = (),
+    votes: int = 1,
+    all_votes: bool = False,
+    probabilities: bool = True,
+    strategy: str = "swiss",
+    budget: int | None = None,
+) -> Ranking:
+    """A blank place in a list is a response without turns. `budget` bounds all of a list's calls, votes included.
+
+    The best is also judged against the worst, and so is each pair in `preferred`, since those will be trained on.
+    """
+    if len(responses) == 2:
+        pair = Pair(
+            prompt.conversation, responses[0], responses[1], None, prompt.images, prompt.rubric, prompt.reference
+        )
+        return await _rank_pair(judge, pair, votes, all_votes, probabilities)
+    # Identical responses enter once, and so have one score.
+    distinct: dict[Response, int] = {}
+    index_of = {place: distinct.setdefault(turns, len(distinct)) for place, turns in enumerate(responses) if turns}
+    result = Ranking([None] * len(responses))
+    with closing(Tournament(judge, prompt, distinct, probabilities=probabilities)) as tournament:
+        if len(distinct) < 2:
+            result.scores = [0.5 if turns else None for turns in responses]
+        elif judge.scores_responses:
+            result.rubric = prompt.rubric or ""
+            await _rank_by_scores(judge, tournament, index_of, result)
+        else:
+            matches = budget and max(budget // votes, 2)
+            await _rank_by_matches(tournament, index_of, result, preferred, votes, strategy, matches)
+    return result
+
+
+async def _rank_pair(judge: Judge, pair: Pair, votes: int, all_votes: bool, probabilities: bool) -> Ranking:
+    result = Ranking([None, None])
+    if pair.a == pair.b:
+        result.record(0, 1, 0.5, "judge")
+    else:
+        found = await compare(
+            judge, pair, both_orders=True, votes=votes, probabilities=probabilities, all_votes=all_votes, balanced=True
+        )
+        result.judgments = [*found.judgments, *found.swapped_judgments]
+        if found.share is None:
+            result.detail = found.text or found.detail
+            return result
+        result.record(0, 1, found.share, found.probability_from)
+        result.rubric, result.reasoning, result.swapped = found.rubric, found.reasoning, found.swapped
+        result.has_stopped_early = len(found.judgments) < votes and not judge.scores_responses
+    result.scores, result.probability = [result.beats[0, 1], result.beats[1, 0]], result.confidence.get((0, 1))
+    return result
+
+
+async def _rank_by_scores(judge: Judge, tournament: Tournament, index_of: dict[int, int], result: Ranking) -> None:
+    """One call for each response. The order is that of the scores."""
+    answers = await tournament.score_each()
+    for answer in answers:
+        result.judgments.append(Judgment(failure=answer.named_failure, tie=not answer.failure, text=answer.detail))
+        result.detail = answer.detail if answer.failure else result.detail
+    scored = {place: answers[index] for place, index in index_of.items() if not answers[index].failure}
+    won: dict[int, list[float]] = {place: [] for place in scored}
+    for (first, a), (second, b) in combinations(scored.items(), 2):
+        assert a.value is not None and b.value is not None
+        probability, verdict = judge.probability_of(a, b), (1 + (a.value > b.value) - (a.value < b.value)) / 2
+        if a is not b:
+            result.record(
+                first,
+                second,
+                round(verdict if probability is None else probability, 12),
+                None if probability is None else "judge",
+            )
+        # A grader is surer of some grades than of others, so its probabilities could upset the order of its scores.
+        share = judge.chance(a.value - b.value) if judge.is_scalar else verdict
+        won[first].append(share)
+        won[second].append(1 - share)
+    if result.beats:
+        for place, each in won.items():
+            result.scores[place] = round(fmean(each), 12)
+
+
+async def _rank_by_matches(
+    tournament: Tournament,
+    index_of: dict[int, int],
+    result: Ranking,
+    preferred: Sequence[Places],
+    votes: int,
+    strategy: str,
+    budget: int | None,
+) -> None:
+    size = len(tournament.responses)
+    met: dict[Places, list[Decision]] = {}
+
+    async def play(orders: Iterable[Places]) -> None:
+        matches = [Match(*order, vote) for order in dict.fromkeys(orders) if order not in met for vote in range(votes)]
+        for match, decision in zip(matches, await tournament.play(matches), strict=True):
+            met.setdefault((match.first, match.second), []).append(decision)
+
+    if _plays_all(size, strategy, budget):
+        await play(permutations(range(size), 2))
+        wins = {order: share for order in met if (share := mean_over_orders(*shares([met[order]]))) is not None}
+    else:
+        usual = Schedule("swiss", size).swiss_calls
+        # Two calls are kept for the best against the worst, and a list with labels needs more.
+        calls = usual if budget is None else max(min(budget - 2, usual) if preferred else budget - 2, 2)
+        standings = await tournament.swiss(calls, votes=votes, repeats=False)
+        await play((match.first, match.second) for match in standings.matches)
+        fitted = [(index, score) for index, score in enumerate(standings.scores) if score is not None]
+        wins = {(i, j): (1 + tanh((mine - theirs) / 2)) / 2 for (i, mine), (j, theirs) in permutations(fitted, 2)}
+    # Verdicts from one position alone would pass the judge's liking for it off as a score.
+    scored = {first for first, _ in wins} & {second for _, second in wins}
+    for place, index in index_of.items():
+        if index in scored and len(scored) > 1:
+            won = [share for at, other in index_of.items() if at != place for share in _shares_won(wins, index, other)]
+            result.scores[place] = round(fmean(won), 12)
+    if ranking := result.ranking:
+        wanted, most = dict.fromkeys(met), budget or _MOST_CALLS_PER_RESPONSE * size
+        for number, (first, second) in enumerate([(ranking[0], ranking[-1]), *preferred]):
+            i, j = index_of[first], index_of[second]
+            new = [order for order in ((i, j), (j, i)) if i != j and order not in wanted]
+            if not new or len(wanted) + len(new) <= most:
+                wanted.update(dict.fromkeys(new))
+            else:
+                result.unchecked += number > 0
+        await play(wanted)
+    for first, second in combinations(index_of, 2):
+        i, j = index_of[first], index_of[second]
+        orders = [met.get((i, j), []), met.get((j, i), [])]
+        if all(any(not decision.failure for decision in order) for order in orders):
+            share = mean_over_orders(*shares(orders))
+            assert share is not None
+            result.record(first, second, share, probability_source(orders))
+    for decision in (decision for order in met.values() for decision in order):
+        result.judgments.append(judgment := decision.judgment)
+        result.rubric = result.rubric or judgment.rubric
+        result.detail = judgment.text or decision.completion.detail if judgment.failure else result.detail
+
+
+def _plays_all(size: int, strategy: str, budget: int | None) -> bool:
+    return size < 3 or strategy == "all_pairs" or Schedule("swiss", size, 1, budget).swiss_calls >= size * (size - 1)
+
+
+def _shares_won(wins: dict[Places, float], index: int, other: int) -> list[float]:
+    """What `index` won from `other` in each order that was judged."""
+    if index == other:
+        return [0.5, 0.5]
+    first, second = wins.get((index, other)), wins.get((other, index))
+    return [*([] if first is None else [first]), *([] if second is None else [1 - second])]

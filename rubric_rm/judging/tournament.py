@@ -1,0 +1,339 @@
+"""The one driver that plays matches, and what is built on it for Python's callers: votes on a pair, and a knockout."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Literal
+
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.judgment import Failure, Judgment
+from rubric_rm.core.pair import Message, Pair, Prompt, Turns, as_messages, opposite
+from rubric_rm.formats.builtin.genrm import EVEN_RANKING
+from rubric_rm.judging import schedules
+from rubric_rm.judging.asking import DEADLINE, Answer
+from rubric_rm.judging.schedules import Graded, Match, Schedule, mean_over_orders
+
+if TYPE_CHECKING:
+    from rubric_rm.judging.judge import Judge
+
+Response = tuple[Message, ...]
+# NeMo Gym's score_1, score_2 and ranking.
+PairScores = tuple[float, float, float]
+_LOST = Judgment(failure=Failure.UNREACHABLE)
+
+
+@dataclass(frozen=True)
+class Decision(Answer[PairScores]):
+    """One match. `probability` is the judge's own that the response shown first is better, where it gave one."""
+
+    judgment: Judgment = _LOST
+    probability: float | None = None
+
+    @classmethod
+    def of(cls, judgment: Judgment, asked: Answer[Any], probability: float | None = None) -> Decision:
+        if (share := schedules.vote_for_first(judgment, probability)) is None:
+            failure = asked.failure if asked.failure == DEADLINE else Failure(judgment.failure).value
+            return cls(None, failure, asked.completion, asked.calls, judgment)
+        scores = 1 + 4 * share, 5 - 4 * share, 6 - 5 * share
+        return cls(scores, None, asked.completion, asked.calls, judgment, probability)
+
+    @property
+    def share(self) -> float | None:
+        """The first response's share of the win: `probability`, or else 1, a half or 0."""
+        return schedules.vote_for_first(self.judgment, self.probability)
+
+
+@dataclass(frozen=True)
+class Standings:
+    """A group's result. A judge that scores each response has `singles`, and plays no `matches`."""
+
+    scores: list[float | None]
+    comparisons: list[Graded] = field(default_factory=list)
+    matches: dict[Match, Decision] = field(default_factory=dict)
+    singles: list[Answer[float]] = field(default_factory=list)
+    rounds: int = 1
+
+    @property
+    def answers(self) -> list[Answer[Any]]:
+        return [*self.matches.values(), *self.singles]
+
+
+class Tournament:
+    """Plays matches among the responses to one prompt, each match once. Use it on the clients' loop only.
+
+    With a `schedule`, responses may enter one by one, and a match starts as soon as both are there. Only `swiss` waits
+    for all, since its rounds depend on one another. `defaults` stand for a score and a ranking that GenRM leaves out.
+    """
+
+    def __init__(
+        self,
+        judge: Judge,
+        prompt: Prompt | Pair,
+        responses: Iterable[Response] = (),
+        *,
+        probabilities: bool = False,
+        schedule: Schedule | None = None,
+        defaults: tuple[float, float] = (3.0, EVEN_RANKING),
+    ) -> None:
+        self.responses = dict(enumerate(responses))
+        self._prompt = Prompt(prompt.conversation, prompt.images, prompt.rubric, prompt.reference)
+        self._judge, self._probabilities, self._schedule, self._defaults = judge, probabilities, schedule, defaults
+        # By the responses' indices. A lone index stands for the scoring of that response.
+        self._tasks: dict[Match | int, asyncio.Task[Any]] = {}
+
+    def enter(self, index: int, response: Response) -> None:
+        """Put `response` at a place in the schedule, instead of any that was there."""
+        assert self._schedule
+        self.responses[index] = response
+        if self._judge.scores_responses:
+            return self._start(index)
+        for match in _matches_of_each(self._schedule)[index]:
+            if match.first in self.responses and match.second in self.responses:
+                self._start(match)
+
+    async def play(self, matches: Iterable[Match], timeout_s: float | None = None) -> list[Decision]:
+        """Matches name responses by their place among those that have entered."""
+        indices = sorted(self.responses)
+        keys = [Match(indices[first], indices[second], turn) for first, second, turn in matches]
+        return await self._results(keys, timeout_s, Decision(failure=DEADLINE))
+
+    async def score_each(self, timeout_s: float | None = None) -> list[Answer[float]]:
+        return await self._results(sorted(self.responses), timeout_s, Answer(failure=DEADLINE))
+
+    async def swiss(
+        self, budget: int, timeout_s: float | None = None, *, votes: int = 1, repeats: bool = True
+    ) -> Standings:
+        """Rounds until `budget` matches are drawn or the time is up. Each match is the mean of its `votes`.
+
+        Without `repeats`, a match that is drawn a second time is passed over.
+        """
+        size, deadline = len(self.responses), time.monotonic() + (math.inf if timeout_s is None else timeout_s)
+        played: dict[Match, Decision] = {}
+        comparisons: list[Graded] = []
+        met: list[Match] = []
+        rounds = 0
+        while matches := schedules.next_round(size, met, comparisons, budget):
+            ballots = [
+                Match(i, j, turn * votes + vote)
+                for i, j, turn in matches
+                if repeats or not turn
+                for vote in range(votes)
+            ]
+            played.update(
+                zip(ballots, await self.play(ballots, timeout_s and deadline - time.monotonic()), strict=True)
+            )
+            comparisons += _graded(ballots, played, votes)
+            met, rounds = met + matches, rounds + 1
+            if time.monotonic() >= deadline:
+                break
+        return Standings(schedules.fitted_scores(size, comparisons), comparisons, played, rounds=rounds)
+
+    async def standings(self, timeout_s: float | None = None) -> Standings:
+        """Finish the schedule with the responses that are there. A circle closes over its gaps."""
+        assert self._schedule
+        plan = replace(self._schedule, size=len(self.responses))
+        if self._judge.scores_responses:
+            singles = await self.score_each(timeout_s)
+            return Standings([answer.value for answer in singles], singles=singles)
+        if plan.strategy == "swiss":
+            return await self.swiss(plan.swiss_calls, timeout_s)
+        if plan.strategy == "all_pairs" or plan.size < 2:  # these have all started, each in its order
+            place = {index: place for place, index in enumerate(sorted(self.responses))}
+            matches = [Match(place[key[0]], place[key[1]], key[2]) for key in self._tasks if isinstance(key, Match)]
+            matches.sort(key=lambda match: (match.judge_pass, sorted(match[:2])))
+        else:
+            matches = schedules.schedule(plan.strategy, plan.size, plan.passes)
+        played = dict(zip(matches, await self.play(matches, timeout_s), strict=True))
+        comparisons = _graded(matches, played)
+        return Standings(schedules.mean_scores(plan.size, comparisons), comparisons, played, rounds=int(bool(played)))
+
+    def close(self) -> None:
+        """End the calls that are still in flight."""
+        for task in self._tasks.values():
+            if not task.cancel() and not task.cancelled():
+                task.exception()  # one error is reported for the group, and not one for each match
+
+    def _start(self, key: Match | int) -> None:
+        if key in self._tasks:
+            self._tasks[key].cancel()
+        work = self._decide(key) if isinstance(key, Match) else self._judge.score(self._prompt, self.responses[key])
+        self._tasks[key] = asyncio.create_task(work)
+
+    async def _results(self, keys: Sequence[Match | int], timeout_s: float | None, late: Any) -> list[Any]:
+        for key in keys:
+            if key not in self._tasks:
+                self._start(key)
+        tasks = [self._tasks[key] for key in keys]
+        if waiting := [task for task in tasks if not task.done()]:
+            await asyncio.wait(waiting, timeout=timeout_s, return_when=asyncio.FIRST_EXCEPTION)
+        return [task.result() if task.done() else late for task in tasks]
+
+    async def _decide(self, match: Match) -> Decision:
+        judge, prompt = self._judge, self._prompt
+        a, b = self.responses[match.first], self.responses[match.second]
+        pair = Pair(prompt.conversation, a, b, None, prompt.images, prompt.rubric, prompt.reference)
+        if self._schedule and judge.writes_scores:
+            return await judge.write_scores(pair, match.judge_pass, self._defaults)
+        if self._schedule and a == b and match.first != match.second:
+            # A judge that must choose between identical responses could only show its liking for one side.
+            return Decision.of(Judgment(tie=True), Answer())
+        return await judge.decide(pair, vote=match.judge_pass, probabilities=self._probabilities)
+
+
+@lru_cache(maxsize=8)
+def _matches_of_each(plan: Schedule) -> list[list[Match]]:
+    by_index: list[list[Match]] = [[] for _ in range(plan.size)]
+    if plan.size > 1 and plan.strategy != "swiss":
+        for match in schedules.schedule(plan.strategy, plan.size, plan.passes):
+            by_index[match.first].append(match)
+            by_index[match.second].append(match)
+    return by_index
+
+
+def _graded(matches: Sequence[Match], played: dict[Match, Decision], votes: int = 1) -> list[Graded]:
+    """The usable comparisons. Each run of `votes` matches is one comparison, with their mean scores."""
+    comparisons = []
+    for at in range(0, len(matches), votes):
+        if usable := [scores for match in matches[at : at + votes] if (scores := played[match].value)]:
+            comparisons.append(Graded(*matches[at], *(sum(each) / len(usable) for each in zip(*usable, strict=True))))
+    return comparisons
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """The outcome of one or more judgments of a pair.
+
+    `verdict` is the majority's, "tie" where they split evenly, and None where all failed, for the reason in `failure`.
+    `rubric`, `reasoning` and `text` come from one judgment that agrees with it. If `swapped` is true, that one saw the
+    responses in the other order, so its "A" is your `b`. The same holds for all of `swapped_judgments`.
+
+    `share` is how much of the win goes to `a`, and decides the verdict. Where the judge gave probabilities, it is their
+    mean over the orders. `probability` is the same figure if it comes from the judge or from several votes in an order,
+    as `probability_from` says. One plain verdict in each order gives none.
+    """
+
+    verdict: Literal["A", "B", "tie"] | None
+    failure: Failure | None
+    detail: str
+    rubric: str
+    reasoning: str
+    text: str
+    swapped: bool
+    votes: dict[str, int]
+    judgments: tuple[Judgment, ...]
+    swapped_judgments: tuple[Judgment, ...]
+    probability: float | None = None
+    probability_from: Literal["judge", "votes"] | None = None
+    share: float | None = None
+
+
+async def compare(
+    judge: Judge,
+    pair: Pair,
+    *,
+    both_orders: bool = False,
+    votes: int = 1,
+    probabilities: bool = False,
+    all_votes: bool = False,
+    balanced: bool = False,
+) -> Comparison:
+    """Votes stop once the rest cannot change the verdict, unless `all_votes` are wanted for the probability's sake.
+
+    If `balanced`, failures cannot pass a liking for one position off as a verdict: the orders weigh the same, and both
+    must have a vote.
+    """
+    if judge.scores_responses:
+        probabilities, votes = True, 1
+    orders: list[list[Decision]] = [[] for _ in range(1 + both_orders)]
+    combine = mean_over_orders if probabilities or balanced else schedules.share_of_votes
+    with closing(Tournament(judge, pair, (pair.a, pair.b), probabilities=probabilities)) as tournament:
+        while left := votes - (done := len(orders[0])):
+            if not (
+                rounds := left if all_votes or votes == 1 else schedules.rounds_needed(shares(orders), left, combine)
+            ):
+                break
+            matches = [Match(swap, 1 - swap, done + vote) for swap in range(len(orders)) for vote in range(rounds)]
+            for match, decision in zip(matches, await tournament.play(matches), strict=True):
+                orders[match.first].append(decision)
+    cast = shares(orders)
+    is_lopsided = balanced and any(combine(order) is None for order in cast)
+    return _tally(orders, None if is_lopsided else combine(*cast))
+
+
+def shares(orders: Sequence[Sequence[Decision]]) -> list[list[float | None]]:
+    """Each vote's share. Probabilities count only if all have one, since a bare verdict would outweigh the others."""
+    is_measured = probability_source(orders) == "judge"
+    return [[schedules.vote_for_first(d.judgment, d.probability if is_measured else None) for d in o] for o in orders]
+
+
+def probability_source(orders: Sequence[Sequence[Decision]]) -> Literal["judge", "votes"] | None:
+    usable = [[decision for decision in order if not decision.failure] for order in orders]
+    if any(usable) and all(decision.probability is not None for order in usable for decision in order):
+        return "judge"
+    return "votes" if any(len(order) > 1 for order in usable) else None
+
+
+def _tally(orders: Sequence[Sequence[Decision]], share: float | None) -> Comparison:
+    results = [(swap, decision.judgment, decision) for swap, order in enumerate(orders) for decision in order]
+    said = [
+        "failed" if j.failure else "tie" if not j.verdict else opposite(j.verdict) if swap else j.verdict
+        for swap, j, _ in results
+    ]
+    verdict, source = schedules.winner(share), None if share is None else probability_source(orders)
+    wanted = verdict or "failed"
+    # A tie, or the mean probability, can be what no judgment said.
+    speaker = said.index(wanted) if wanted in said else next(i for i, own in enumerate(said) if own != "failed")
+    swap, judgment, decision = results[speaker]
+    return Comparison(
+        verdict=verdict,
+        failure=judgment.failure,
+        detail=decision.completion.detail,
+        rubric=judgment.rubric,
+        reasoning=judgment.reasoning,
+        text=judgment.text,
+        swapped=bool(swap),
+        votes={"A": 0, "B": 0, "failed": 0} | {own: said.count(own) for own in said},
+        judgments=tuple(j for swap, j, _ in results if not swap),
+        swapped_judgments=tuple(j for swap, j, _ in results if swap),
+        probability=share if source else None,
+        probability_from=source,
+        share=share,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Best:
+    """The winner of a knockout. `undecided` counts the matches that split or failed, where the earlier one went on."""
+
+    index: int
+    response: Turns
+    matches: int
+    undecided: int
+    rounds: int
+
+
+async def knockout(judge: Judge, prompt: Prompt, responses: Sequence[Turns]) -> Best:
+    if isinstance(responses, str) or not responses:
+        raise RubricRMError("best_of needs a list of one or more responses.")
+    turns = [as_messages(response, "assistant", "a response") for response in responses]
+    left, played, rounds = [index for index, response in enumerate(turns) if turns.index(response) == index], [], 0
+
+    async def play(first: int, second: int) -> int:
+        played.append(result := await compare(judge, prompt.pair(turns[first], turns[second]), both_orders=True))
+        return {"A": first, "B": second}.get(result.verdict or "", min(first, second))
+
+    while len(left) > 1:
+        # Whoever sits a round out goes first in the next, so that nobody does so twice running.
+        left = left[len(left) // 2 * 2 :] + await asyncio.gather(*map(play, left[0::2], left[1::2]))
+        rounds += 1
+    if played and all(result.failure for result in played):
+        reason = " ".join(filter(None, (played[0].failure, played[0].detail)))
+        raise RubricRMError(f"The judge gave no verdict in any match ({reason}). Check the judge and its format.")
+    undecided = sum(result.verdict not in ("A", "B") for result in played)
+    return Best(index=left[0], response=responses[left[0]], matches=len(played), undecided=undecided, rounds=rounds)

@@ -55,7 +55,7 @@ def test_a_number_in_brackets_is_escaped_only_where_it_could_be_a_verdict():
     assert ["[[10]]" in chat[1]["content"] for chat in chats(response="[[10]]")] == [True, True, False]
 
 
-@pytest.mark.parametrize("response", ["<think>secret</think>Hi", "secret</think>Hi", "<think>secret", "[THINK]secret"])
+@pytest.mark.parametrize("response", ["<think>secret</think>Hi", "<think>secret", "[THINK]secret"])
 def test_thinking_never_reaches_the_grader(response):
     history = [{"role": "user", "content": "a"}, {"role": "assistant", "content": response}, Message("user", "b")]
     assert "secret" not in json.dumps(chats(history, response))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import math
 import os
 import sqlite3
 from collections.abc import Iterator
@@ -14,7 +13,6 @@ from threading import Lock
 from typing import Any
 
 from rubric_rm.clients.base import Client, Completion, ProxyClient, Request
-from rubric_rm.clients.replies import is_empty, with_answer
 from rubric_rm.clients.served import Seen, merge_seen
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import NO_SPACE, check_version, is_nearly_full
@@ -26,17 +24,6 @@ _APPLICATION_ID = int.from_bytes(b"RbRM", "big")
 PASSING_FAILURES = (Failure.UNREACHABLE, Failure.CONTEXT_OVERFLOW)
 
 
-def as_stored(completion: Completion) -> dict[str, Any]:
-    """The fields that say something, as a cache and a call log keep them."""
-    return {name: field for name, field in vars(completion).items() if field is not None and field != ""}
-
-
-def from_stored(fields: dict[str, Any]) -> Completion:
-    # Earlier releases kept a server's NaN.
-    known = {name: field for name, field in fields.items() if not isinstance(field, float) or math.isfinite(field)}
-    return Completion(**known | {"failure": fields.get("failure") and Failure(fields["failure"])})
-
-
 class CachedClient(ProxyClient):
     """Answers from the file at `path` when the model, prompt, sampling and vote all match. Outages are not kept.
 
@@ -45,7 +32,7 @@ class CachedClient(ProxyClient):
 
     def __init__(self, client: Client, path: str | os.PathLike[str]) -> None:
         super().__init__(client)
-        self._path, self._model_key = Path(path).expanduser(), hashlib.sha256(self.identity.encode()).hexdigest()
+        self._path, self._model_key = Path(path).expanduser(), hashlib.sha256(self.full_identity.encode()).hexdigest()
         self._connection: sqlite3.Connection | None = None
         self._lock, self._is_seen_saved = Lock(), True
         has_models = self._select("SELECT 1 FROM sqlite_master WHERE name = ?", "models")
@@ -55,14 +42,14 @@ class CachedClient(ProxyClient):
     async def find(self, request: Request) -> Completion | None:
         """The saved reply, if there is one. This makes no call, and creates no file."""
         if self._seen:
-            for server in self._servers:
+            for server in self.servers:
                 await server.check()  # a run that is answered wholly from here would never hear of a new model
             self._check_model()
         if not (fields := self._select("SELECT completion FROM completions WHERE key = ?", self._key(request))):
             return None
-        saved = with_answer(from_stored(json.loads(fields)))
+        saved = Completion.from_json(json.loads(fields))
         # Caches of earlier releases hold empty replies.
-        return saved if request.prefill or not is_empty(saved) else None
+        return saved if request.prefill or not saved.is_empty else None
 
     async def _complete(self, request: Request) -> Completion:
         with self._database():  # a file that cannot be made is refused before a call is paid for
@@ -78,7 +65,7 @@ class CachedClient(ProxyClient):
                     database.execute("REPLACE INTO models VALUES (?, ?)", (self._model_key, json.dumps(self._seen)))
                     self._is_seen_saved = True
                 # A cache may be shared with an earlier release, which expects to find `failure`.
-                fields = json.dumps({"failure": None} | as_stored(completion))
+                fields = json.dumps({"failure": None} | completion.to_json())
                 database.execute("REPLACE INTO completions VALUES (?, ?)", (self._key(request), fields))
         return completion
 
@@ -90,10 +77,10 @@ class CachedClient(ProxyClient):
             self._connection = None
 
     def _key(self, request: Request) -> str:
-        return hashlib.sha256(f"{self.identity}\n{request.digest}".encode()).hexdigest()
+        return hashlib.sha256(f"{self.full_identity}\n{request.digest}".encode()).hexdigest()
 
     def _check_model(self) -> None:
-        if merge_seen(self._seen, self._servers, self._path, "use another --cache or --out"):
+        if merge_seen(self._seen, self.servers, self._path, "use another --cache or --out"):
             self._is_seen_saved = False
 
     def _select(self, query: str, key: str) -> Any:

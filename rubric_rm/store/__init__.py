@@ -3,7 +3,6 @@
 from rubric_rm.store.folder import FolderKind as FolderKind
 from rubric_rm.store.folder import Rows as Rows
 from rubric_rm.store.folder import read_header as read_header
-from rubric_rm.store.folder import settings_of as settings_of
 from rubric_rm.store.log import CallLimitError
 from rubric_rm.store.runner import CallEstimate
 from rubric_rm.store.runner import Run as Run

@@ -154,7 +154,7 @@ def open_batch(
         saved = _read_header(path := folder / HEADERS[command])
         if saved is None and not is_unused(folder):
             raise RubricRMError(f"{folder} holds other files. Choose an empty or new folder for --out.")
-        if rows.lies_in(folder):
+        if rows.path and rows.path.is_relative_to(folder.resolve()):
             raise RubricRMError(f"The data is inside {folder}, and would be written over. Choose another --out.")
         if saved and saved["started"]:
             _require_same(folder, saved, header)

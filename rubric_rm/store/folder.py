@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import glob
-import hashlib
 import heapq
 import json
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +13,10 @@ from typing import Any, Generic, TypeVar
 
 import xxhash
 
+from rubric_rm.clients.base import redacted
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import damaged, is_unused, read_json
 from rubric_rm.core.progress import Progress, no_progress
-from rubric_rm.judging.pair_judge import traits_of
 from rubric_rm.readers.entries import Skipped
 from rubric_rm.readers.sources import choose_parts
 from rubric_rm.readers.spec import Source
@@ -27,8 +25,6 @@ T = TypeVar("T")
 Header = dict[str, Any]
 SUMMARY_FILE = "summary.json"
 _FINGERPRINT_ROWS, _ROWS_BETWEEN_REPORTS = 100, 1000
-# How a client's identity ends if it was given --extra-body or --engine-args.
-_TYPED_SETTINGS = re.compile(r" with ([\[{].*)", re.DOTALL)
 _ANOTHER_OUT = "Restore it, or choose another --out."
 
 
@@ -126,20 +122,6 @@ def _stamp(file: Path) -> tuple[int, int] | None:
     return ((status := file.stat()).st_size, status.st_mtime_ns) if file.exists() else None
 
 
-def stored_identity(identity: str) -> str:
-    """A client's identity, with a hash in place of the settings that the user typed, which may hold a key."""
-    return _TYPED_SETTINGS.sub(
-        lambda m: f" with the settings {hashlib.sha256(m[1].encode()).hexdigest()[:16]}", identity
-    )
-
-
-def settings_of(judge: Any) -> dict[str, Any]:
-    """Who is asked, and how."""
-    traits = traits_of(judge)
-    asked = {"format": traits.format, "prompt_hash": traits.prompt_hash, **traits.sampling}
-    return {"judge": stored_identity(traits.identity), **asked}
-
-
 def read_header(folder: Path, kind: FolderKind) -> Header | None:
     """The header that `folder` has, in today's shape."""
     if not (path := folder / kind.header).is_file():
@@ -151,7 +133,7 @@ def read_header(folder: Path, kind: FolderKind) -> Header | None:
         )
         header |= {key: dict(header[key]) for key in ("settings", "data", "served")}
         if "judge" in header["settings"]:
-            header["settings"]["judge"] = stored_identity(header["settings"]["judge"])
+            header["settings"]["judge"] = redacted(header["settings"]["judge"])
     return header
 
 

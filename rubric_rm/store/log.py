@@ -12,8 +12,8 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import BinaryIO
 
-from rubric_rm.clients.base import Client, Completion, Request
-from rubric_rm.clients.cache import PASSING_FAILURES, as_stored, from_stored
+from rubric_rm.clients.base import CONTEXT_FULL, Client, Completion, Request
+from rubric_rm.clients.cache import PASSING_FAILURES
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure
 
@@ -60,7 +60,7 @@ class CallLog:
         try:
             fields = json.loads(self._reader.readline())
             del fields["key"]
-            return from_stored(fields), bool(row[1])
+            return Completion.from_json(fields), bool(row[1])
         except (ValueError, TypeError, KeyError):  # a damaged line costs one call
             return None, False
 
@@ -72,7 +72,7 @@ class CallLog:
         position = self._end if self._writer else None
         self._index.execute("REPLACE INTO calls VALUES (?, ?, 1)", (key.encode(), position))
         if self._writer:
-            self._end += self._writer.write(json.dumps({"key": key, **as_stored(completion)}).encode() + b"\n")
+            self._end += self._writer.write(json.dumps({"key": key, **completion.to_json()}).encode() + b"\n")
             self._writer.flush()
 
     def close(self) -> None:
@@ -95,7 +95,7 @@ class Calls:
     def __init__(self, log: CallLog, check: Callable[[], None], *, most: int | None, is_dry: bool) -> None:
         self._log, self._check, self._most, self._is_dry = log, check, most, is_dry
         self.usage = {"calls": 0, "reused": 0, "prompt_tokens": 0, "completion_tokens": 0}
-        self.lost, self.last_outage = 0, RubricRMError()
+        self.lost, self.last_outage, self.has_filled_context = 0, RubricRMError(), False
         self._in_flight: dict[str, asyncio.Event] = {}
         self._latest_answered, self._lost_since = 0, dict[int, int]()
 
@@ -105,7 +105,7 @@ class Calls:
             await self._in_flight[key].wait()
         saved, is_shared = self._log.find(key)
         if is_shared:
-            return saved or _stand_in(request)
+            return saved or request.stand_in()
         if saved and saved.failure not in PASSING_FAILURES:
             self._log.mark_used(key)
             return self.reuse(saved)
@@ -132,7 +132,7 @@ class Calls:
     def reuse(self, completion: Completion) -> Completion:
         self.usage["reused"] += 1
         if not self._is_dry:
-            self._add_tokens(completion)
+            self._account_for(completion)
         return completion
 
     async def _call(self, key: str, request: Request, client: Client, *, is_new: bool) -> Completion:
@@ -140,7 +140,7 @@ class Calls:
         completion = await client.complete(request)
         self._check()
         self._log.save(key, completion)
-        self._add_tokens(completion)
+        self._account_for(completion)
         if completion.failure is not Failure.UNREACHABLE:
             self._latest_answered = max(self._latest_answered, number)
             return completion
@@ -162,13 +162,10 @@ class Calls:
         characters = sum(len(message["content"]) for message in request.messages) + len(request.prefill)
         self.usage["calls"] += 1
         self.usage["prompt_tokens"] += -(-characters // CHARACTERS_A_TOKEN)
-        self._log.save(key, stand_in := _stand_in(request))
+        self._log.save(key, stand_in := request.stand_in())
         return stand_in
 
-    def _add_tokens(self, completion: Completion) -> None:
+    def _account_for(self, completion: Completion) -> None:
+        self.has_filled_context |= completion.detail == CONTEXT_FULL
         self.usage["prompt_tokens"] += completion.prompt_tokens
         self.usage["completion_tokens"] += completion.completion_tokens
-
-
-def _stand_in(request: Request) -> Completion:
-    return Completion(text="<rubric>1. Is right.</rubric><eval>A is.</eval><answer>[[A]]</answer>")

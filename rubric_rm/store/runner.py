@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import base64
-import copy
 import hashlib
 import json
 import os
@@ -15,9 +14,9 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
-from rubric_rm.clients.base import Client, Completion, ProxyClient, Request
+from rubric_rm.clients.base import CONTEXT_FULL, Client, Completion, ProxyClient, Request
 from rubric_rm.clients.cache import CachedClient
 from rubric_rm.clients.loop import run_sync
 from rubric_rm.clients.served import ServedModel, check_again, merge_seen
@@ -26,18 +25,15 @@ from rubric_rm.core.folders import locked, replacing, write_json
 from rubric_rm.core.judgment import Failure
 from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.formats.builtin import FORMATS, PARSERS
-from rubric_rm.store.folder import SUMMARY_FILE, FolderKind, Header, Rows, claim, stored_identity
+from rubric_rm.judging.asking import Answerer, remedy
+from rubric_rm.store.folder import SUMMARY_FILE, FolderKind, Header, Rows, claim
 from rubric_rm.store.log import CHARACTERS_A_TOKEN, KEY_LENGTH, CallLog, Calls, Find, current_row
 
 T = TypeVar("T")
 R = TypeVar("R")
+A = TypeVar("A", bound=Answerer)
 MOST_UNREADABLE = 32
 _SHOWN = 400
-_REMEDIES = {
-    Failure.TRUNCATED: "Raise --max-new-tokens.",
-    Failure.CONTEXT_OVERFLOW: "Use a model with a longer context, or lower --max-new-tokens.",
-    Failure.REFUSED: "Try another judge.",
-}
 # A row keeps its share until its slowest call ends, so more calls wait than the client can send.
 _CALLS_PER_SLOT = 3
 # How far the others may run ahead of a row that has stalled. Their results wait in memory.
@@ -79,7 +75,6 @@ def open_run(
     """Start in `out`, or resume there. `settings` must match those of earlier runs, and `about` joins the header."""
     folder = Path(out).expanduser()
     settings = json.loads(json.dumps(dict(settings)))  # as they will be read back
-    settings |= {"judge": stored_identity(settings["judge"])} if "judge" in settings else {}
     data = {"location": rows.location, "fingerprint": rows.fingerprint}
     header: Header = {"version": kind.version, "command": kind.command, "settings": settings, "data": data}
     header |= {"served": {}, "started": False, **(about or {})}
@@ -126,8 +121,9 @@ class Run:
 
     def __post_init__(self) -> None:
         self._calls = Calls(self._log, self._note_servers, most=self._max_calls, is_dry=self.is_dry)
-        self._servers: dict[ServedModel, None] = {}
-        self._judge, self._concurrency, self._rows_begun = "", 1, 0
+        self._judges: dict[tuple[Client, ...], Answerer] = {}
+        self._servers: list[ServedModel] = []
+        self._rows_begun = 0
         self._unreadable: list[tuple[Failure, str, str]] = []
 
     @property
@@ -137,7 +133,8 @@ class Run:
 
     @property
     def notes(self) -> list[str]:
-        notes = [*self._rows.notes, *(note for server in self._servers for note in server.notes)]
+        notes = [*self._rows.notes, *self._header.get("server_notes", ())]
+        notes += [note for judge in self._judges.values() for note in judge.notes]
         before = self.saved["data"].get("fingerprint") if self.saved and self.saved.get("finished") else None
         if before not in (None, self._rows.fingerprint):
             notes.append(f"The data has changed since the last result in {self.folder}, which this one replaces.")
@@ -145,26 +142,28 @@ class Run:
             notes.append(f"{lost:,} calls never reached the judge. Run the same command to make them.")
         return list(dict.fromkeys(notes))
 
-    def logged(self, judge: T, earlier: Path | Callable[[Request], Completion | None] | None = None) -> T:
-        """A twin of `judge`, or of a client, whose calls go through the log.
+    def logged(self, judge: A, earlier: Path | Callable[[Request], Completion | None] | None = None) -> A:
+        """A twin of `judge` whose calls go through the log.
 
         `earlier` has the replies that an earlier release saved elsewhere: a cache's file, or a function that finds one.
         """
-        client: Client = judge if isinstance(judge, Client) else cast(Any, judge).client
-        caches = [client] if isinstance(client, CachedClient) else []
-        if isinstance(earlier, Path):
-            caches.insert(0, self._resources.enter_context(closing(CachedClient(_Borrowed(client), earlier))))
 
         async def find_earlier(request: Request) -> Completion | None:
             return earlier(request) if callable(earlier) else None
 
-        # The judge that the folder is bound to needs no mark on its keys.
-        mark = "" if stored_identity(client.identity) == self._header["settings"].get("judge") else client.identity
-        finders = [find_earlier] * callable(earlier) + [cache.find for cache in caches]
-        twin = _LoggedClient(client, self._calls, mark, finders)
-        self._servers |= dict.fromkeys(client._servers)
-        self._judge, self._concurrency = self._judge or client.name, max(self._concurrency, client.concurrency)
-        return cast(T, twin if judge is client else _rerouted(judge, twin))
+        def through_log(client: Client) -> Client:
+            elsewhere: list[Find] = [find_earlier] * callable(earlier)
+            if isinstance(earlier, Path):
+                elsewhere.append(self._resources.enter_context(closing(CachedClient(_Borrowed(client), earlier))).find)
+            if isinstance(client, CachedClient):
+                elsewhere.append(client.find)
+            # The judge that the folder is bound to needs no mark on its keys.
+            mark = "" if client.identity == self._header["settings"].get("judge") else client.identity
+            return _LoggedClient(client, self._calls, mark, elsewhere)
+
+        self._judges[judge.clients] = judge
+        self._servers += [server for server in judge.servers if server not in self._servers]
+        return judge.with_clients(through_log)
 
     def count_reused(self, prompt_tokens: int = 0, completion_tokens: int = 0) -> None:
         """Count a call whose result the job has taken from an earlier release's files."""
@@ -196,7 +195,8 @@ class Run:
 
         async def all_rows() -> None:
             await self._check_servers()  # a run that is answered wholly from the log would never hear of a change
-            await _in_order(rows, numbered, taken, calls, self._concurrency)
+            concurrency = max((judge.concurrency for judge in self._judges.values()), default=1)
+            await _in_order(rows, numbered, taken, calls, concurrency)
             await self._check_servers()
 
         self._progress(stage, 0, total)
@@ -249,11 +249,15 @@ class Run:
         return CallEstimate(rows=self._rows.count, notes=notes, **counted)
 
     async def _check_servers(self) -> None:
-        await check_again(list(self._servers))
+        await check_again(self._servers)
         self._note_servers()
+        # A later run that makes no call would not learn these again.
+        known = self._header.get("server_notes", [])
+        if new := [note for server in self._servers for note in server.notes if note not in known]:
+            self._update_header(server_notes=known + new)
 
     def _note_servers(self) -> None:
-        if merge_seen(self._header["served"], list(self._servers), self.folder, "choose another --out"):
+        if merge_seen(self._header["served"], self._servers, self.folder, "choose another --out"):
             self._update_header()
 
     def _update_header(self, **changes: Any) -> None:
@@ -262,26 +266,19 @@ class Run:
             write_json(self.folder / self._kind.header, self._header)
 
     def _unreadable_error(self) -> RubricRMError:
-        failure, text, remedy = self._unreadable[-1]
+        failure, text, advice = self._unreadable[-1]
         replies = [reply for cause, reply, _ in self._unreadable if cause is Failure.UNPARSABLE]
-        if not remedy and (parser := parser_for(replies)):
+        if not advice and (parser := parser_for(replies)):
             failure, text = Failure.UNPARSABLE, next(r for r in replies if not PARSERS[parser].parse(r).failure)
-            remedy = f"The parser {parser} reads them. {how_to_use(parser)}"
-        remedy = remedy or "No other parser reads them either. Check --format, and that the model was trained for it."
-        format = self._header["settings"].get("format")
+            advice = f"The parser {parser} reads them. {how_to_use(parser)}"
+        if not advice or failure is not Failure.UNPARSABLE:
+            advice = remedy(failure, CONTEXT_FULL if self._calls.has_filled_context else "")
+        judge, format = next(iter(self._judges.values())), self._header["settings"].get("format")
         return RubricRMError(
-            f"No reply of {self._judge} could be read{f' in the format {format}' if format else ''} ({failure.value}). "
-            f"One {'ends' if len(text) > _SHOWN else 'is'}:\n\n{text[-_SHOWN:]}\n\n{_REMEDIES.get(failure, remedy)} "
-            "To go on all the same, pass --keep-unparsable."
+            f"No reply of {judge.name} could be read{f' in the format {format}' if format else ''} ({failure.value}). "
+            f"One {'ends' if len(text) > _SHOWN else 'is'}:\n\n{text[-_SHOWN:]}\n\n{advice} To go on all the same, "
+            "pass --keep-unparsable."
         )
-
-
-def _rerouted(judge: Any, client: Client) -> Any:
-    if hasattr(judge, "with_clients"):
-        return judge.with_clients(lambda _: client)
-    twin = copy.copy(judge)
-    twin.client = client
-    return twin
 
 
 def parser_for(replies: Sequence[str]) -> str | None:

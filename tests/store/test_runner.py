@@ -8,7 +8,7 @@ import pytest
 
 from rubric_rm import Judge, Pair, RubricRMError
 from rubric_rm.clients import Completion
-from rubric_rm.store import CallLimitError, FolderKind, Rows, open_run, settings_of
+from rubric_rm.store import CallLimitError, FolderKind, Rows, open_run
 from tests.scripted_server import ScriptedServer, error, prefers_longer
 from tests.store.files import read_rows, write_rows
 
@@ -28,7 +28,7 @@ def job(tmp_path):
             rows = Rows(path, lambda: read_rows(path), str, limit)
             with (
                 Judge.load(server.url, retries=0, **load or {}) as given,
-                open_run(tmp_path / "out", KIND, rows, settings_of(given), **options) as run,
+                open_run(tmp_path / "out", KIND, rows, given.settings, **options) as run,
             ):
                 judge = run.logged(given, earlier)
 

@@ -13,6 +13,7 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Se
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,7 +33,7 @@ from rubric_rm.store.log import CHARACTERS_A_TOKEN, KEY_LENGTH, CallLog, Calls, 
 T = TypeVar("T")
 R = TypeVar("R")
 A = TypeVar("A", bound=Answerer)
-MOST_UNREADABLE = 32
+_MOST_UNREADABLE_ROWS = 24
 _SHOWN = 400
 # A row keeps its share until its slowest call ends, so more calls wait than the client can send.
 _CALLS_PER_SLOT = 3
@@ -123,8 +124,7 @@ class Run:
         self._calls = Calls(self._log, self._note_servers, most=self._max_calls, is_dry=self.is_dry)
         self._judges: dict[tuple[Client, ...], Answerer] = {}
         self._servers: list[ServedModel] = []
-        self._rows_begun = 0
-        self._unreadable: list[tuple[Failure, str, str]] = []
+        self._unreadable: dict[int, tuple[Failure, str, str]] = {}
 
     @property
     def usage(self) -> dict[str, Any]:
@@ -181,17 +181,17 @@ class Run:
     ) -> None:
         """Do the `work` for many rows at once, and `take` the results in order. `calls` are a row's calls in flight."""
         total = total or (rows.count if isinstance(rows, Rows) else len(rows) if isinstance(rows, Sequence) else None)
-        done, stage = 0, "Counting the calls" if self.is_dry else stage
+        done, numbers, stage = 0, count(1), "Counting the calls" if self.is_dry else stage
 
         async def numbered(row: T) -> R:
-            self._rows_begun += 1
-            current_row.set(self._rows_begun)
+            current_row.set(next(numbers))
             return await work(row)
 
         def taken(row: T, result: R) -> None:
             nonlocal done
+            current_row.set(done := done + 1)
             take(row, result)
-            self._progress(stage, done := done + 1, total)
+            self._progress(stage, done, total)
 
         async def all_rows() -> None:
             await self._check_servers()  # a run that is answered wholly from the log would never hear of a change
@@ -214,7 +214,7 @@ class Run:
     def see(self, failure: Failure | str | None, text: str = "", remedy: str = "") -> None:
         """Take note of one reply. The first that can be read binds the folder to its settings.
 
-        Until then, too many that cannot be read stop the run, with the `remedy` or else with advice on the format.
+        Until then, too many rows with none stop the run, with the `remedy` or else with advice on the format.
         """
         if self._header["started"] or self.is_dry or failure == Failure.UNREACHABLE:
             return
@@ -222,8 +222,8 @@ class Run:
             return self._update_header(started=True)
         # Prompts that are too long or are refused may all come first, and say nothing about the others.
         if failure in (Failure.UNPARSABLE, Failure.TRUNCATED) or not self._unreadable:
-            self._unreadable.append((Failure(failure), text, remedy))
-        if len(self._unreadable) >= MOST_UNREADABLE:
+            self._unreadable[current_row.get()] = Failure(failure), text, remedy
+        if len(self._unreadable) >= _MOST_UNREADABLE_ROWS:
             raise self._unreadable_error()
 
     @contextmanager
@@ -266,8 +266,8 @@ class Run:
             write_json(self.folder / self._kind.header, self._header)
 
     def _unreadable_error(self) -> RubricRMError:
-        failure, text, advice = self._unreadable[-1]
-        replies = [reply for cause, reply, _ in self._unreadable if cause is Failure.UNPARSABLE]
+        failure, text, advice = [*self._unreadable.values()][-1]
+        replies = [reply for cause, reply, _ in self._unreadable.values() if cause is Failure.UNPARSABLE]
         if not advice and (parser := parser_for(replies)):
             failure, text = Failure.UNPARSABLE, next(r for r in replies if not PARSERS[parser].parse(r).failure)
             advice = f"The parser {parser} reads them. {how_to_use(parser)}"

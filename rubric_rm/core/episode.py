@@ -115,14 +115,13 @@ def public(episode: Sequence[Message]) -> Episode:
     steps: list[Message] = []
     follows_thinking = False
     for step in episode:
-        if step.role == "assistant" and not follows_thinking:
-            steps += [own for own in written_steps(step.content) if own.role != THINKING]
-        elif step.role != THINKING:
-            steps.append(step)
+        for own in written_steps(step.content) if step.role == "assistant" and not follows_thinking else (step,):
+            while own.role == CALL and steps[-1:] == [("assistant", "")]:  # a turn that only thinks and calls
+                steps.pop()
+            if own.role != THINKING:
+                steps.append(own)
         follows_thinking = step.role == THINKING
-    # A turn that only thinks and calls has said nothing.
-    roles = [*(step.role for step in steps), ""]
-    return tuple(step for step, then in zip(steps, roles[1:], strict=True) if then != CALL or step != ("assistant", ""))
+    return tuple(steps)
 
 
 def answer_of(episode: Sequence[Message]) -> str:

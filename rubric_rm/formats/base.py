@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from rubric_rm.core.episode import public
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.judgment import Judgment
+from rubric_rm.core.judgment import Failure, Judgment
 from rubric_rm.core.pair import Pair, Verdict
 from rubric_rm.formats.render import Chat, escape, escaped_pair, escaper, with_image_markers, write_pair
 
@@ -172,3 +172,27 @@ def label_of(pair: Pair) -> Verdict:
     if pair.winner is None:
         raise RubricRMError("A training target needs a labelled pair. Pass winner='A' or winner='B'.")
     return pair.winner
+
+
+_NO_PROMPT = "The format scalar is for using a reward model, and has no prompt to train on. Choose another --format."
+
+
+@dataclass(frozen=True)
+class ScalarFormat(Format):
+    """What stands for the format of a scalar reward model, which is sent the conversation and writes nothing."""
+
+    reward = ""
+    prompt_hash = "scalar"
+    reads_rubric = reads_reference = False
+
+    def messages(self, pair: Pair) -> list[dict[str, str]]:
+        raise RubricRMError(_NO_PROMPT)
+
+    def parse(self, text: str, prompt: str = "", *, strict: bool = False) -> Judgment:
+        return Judgment(failure=Failure.UNPARSABLE, flaw="unclear_verdict", text=text)
+
+    def target(self, pair: Pair) -> str:
+        raise RubricRMError(_NO_PROMPT)
+
+
+SCALAR = ScalarFormat("scalar", "")

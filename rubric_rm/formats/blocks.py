@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import re
+import unicodedata
+from collections.abc import Iterator
+from functools import lru_cache
 from itertools import islice
 
 from rubric_rm.core.judgment import Failure, Judgment
-from rubric_rm.core.pair import Verdict
-from rubric_rm.formats.content.substance import content_flaw
-from rubric_rm.formats.output import has_control_token, is_blank
+from rubric_rm.core.marks import CONTROL_TOKEN, has_control_token, is_blank
+from rubric_rm.core.pair import Verdict, opposite
 
 # Room for a closing fence and a sentence or two, but not for a model that fails to stop.
 MAX_TRAILING_CHARACTERS = 400
-# These are picked from the prompt's own choices, so they need no words of their own.
-_CHOICES = ("answer", "type")
+# These need no word of their own: two are picked from the prompt's choices, and a solution may be "x" or "∅".
+_CHOICES = ("answer", "type", "solution")
 _ANSWER = re.compile(r"<answer>\s*\[\[([AB])\]\]\s*</answer>")
 _OPENING_QUOTES = frozenset("\"'`“‘«「")
 
@@ -39,9 +41,37 @@ def read_verdict(text: str) -> Verdict | None:
     letters = _ANSWER.findall(text, start)
     if len(letters) != text.count("<answer>", start):
         return None
-    if letters[0] == "A":
-        return "A" if text.find("[[B]]", start) < 0 else None
-    return "B" if text.find("[[A]]", start) < 0 else None
+    verdict: Verdict = "A" if letters[0] == "A" else "B"
+    if text.find(f"[[{opposite(verdict)}]]", start) >= 0:
+        return None
+    return None if takes_back(text[text.index("</answer>", start) + len("</answer>") :], verdict, "a|b") else verdict
+
+
+def takes_back(after: str, verdict: str, choices: str) -> bool:
+    """Whether the text that follows a verdict states another of `choices`, a regex, as the judge's own.
+
+    The reply is then unclear. A mere mention, as in "Response B was rude", takes nothing back.
+    """
+    if not after or after.isspace():
+        return False
+    stated = (next(filter(None, match.groups())) for match in _restatement(choices).finditer(after))
+    return any(choice.lower() != verdict.lower() for choice in stated)
+
+
+@lru_cache(maxsize=8)
+def _restatement(choices: str) -> re.Pattern[str]:
+    gap = r"""[ \t*_`"'(\[]{0,8}"""
+    choice = rf"{gap}(?:(?:response|assistant|model|option) ?{gap})?(?<![^\W_])({choices})(?![^\W_])"
+    ending = r"""[*_`"')\]]{0,8}(?=[ \t\r]{0,8}(?:$|[.!,;(–—]|- |because\b|since\b|instead\b))"""
+    label = r"\b(?:answer|verdict|judge?ment|decision|choice|winner|correction|conclusion|rating|score|better \w{3,8})"
+    ways = (
+        rf"\[\[ ?({choices}) ?\]\]",
+        rf"^[ \t#>-]{{0,8}}{choice}[ \t\r*_`.!)\]]{{0,8}}$",
+        rf"{label}{gap}(?:[:=]|(?:is|should be|to)(?: actually)?:?)\s{{0,4}}{choice}{ending}",
+        rf"\b(?:choose|pick|prefer|meant?|actually,?) {choice}{ending}",
+        rf"{choice}{gap} (?:wins|is (?:actually |clearly |in fact )?(?:the )?(?:better|winner))\b",
+    )
+    return re.compile("|".join(ways), re.IGNORECASE | re.MULTILINE)
 
 
 class Blocks:
@@ -56,7 +86,7 @@ class Blocks:
         self._expected = [tag for name in self._names for tag in (f"<{name}>", f"</{name}>")]
         self._tag = re.compile(f"</?(?:{'|'.join(self._names)})>")
 
-    def read(self, text: str, prompt: str, strict: bool) -> tuple[dict[str, str], str | None]:
+    def read(self, text: str, prompt: str, strict: bool, instructions: str = "") -> tuple[dict[str, str], str | None]:
         """Each block's content, as far as it can be found, and the name of the first flaw in the layout."""
         tags = list(islice(self._tag.finditer(text), len(self._expected) + 1))
         if [tag[0] for tag in tags] != self._expected:
@@ -75,7 +105,7 @@ class Blocks:
             if name in self._wordless:
                 if is_blank(content):
                     return contents, f"empty_{name}"
-            elif flaw := content_flaw(name, content, prompt):
+            elif flaw := content_flaw(name, content, prompt, instructions):
                 return contents, flaw
         return contents, _surroundings(pieces[::2], strict)
 
@@ -114,3 +144,55 @@ def _is_quoted(text: str, position: int) -> bool:
     if position < 2 or text[position - 1] not in _OPENING_QUOTES:
         return False
     return text[position - 2].isspace() or text[position - 2] in "(:"
+
+
+# The shortest instructions and the verdict. Every format says at least this, whatever its wording.
+_BARE = "Which response is better? Write rubric, eval, then answer with A or B. The response A is better than B."
+_LIST_MARKERS = r"^[ \t>*#-]{0,12}(?:\(?(?:\d{1,3}|[ivx]{1,4})[.)](?:[ \t]{1,8}|$))+"
+_MARKUP = rf"{CONTROL_TOKEN}|<\\?/?[\w-]{{1,24}} ?/?>|&#?\w{{2,8}};|\\[a-z]{{2,12}}(?=\{{)"
+# A lone Latin letter is a response's name or an item's. Only the group is a word or a number.
+_WORD = re.compile(rf"{_LIST_MARKERS}|{_MARKUP}|([^\W\d_]{{2,40}}|\d{{1,40}}|[^\W\d_A-Za-zＡ-ｚ])", re.MULTILINE)
+# Judged text cannot hold these tags, so what a prompt has between them is an example of the layout, or a rulebook.
+_EXAMPLE = re.compile(r"<(\w{1,24})>[^<]*</\1>|(?s:<rulebook>.*</rulebook>)")
+_LONGEST_EXAMPLE = 300
+_SHORTEST_COPY = 4
+
+
+def content_flaw(name: str, content: str, prompt: str, instructions: str = "") -> str | None:
+    """The flaw of a block that has no word or number beyond its format's instructions, the verdict and list markers.
+
+    One reward file serves all wordings of a format, so `instructions` count only if `prompt` is empty or shows them.
+    """
+    if is_blank(content):
+        return f"empty_{name}"
+    if len(content) <= _LONGEST_EXAMPLE and _is_example(name, content, prompt or instructions):
+        return f"copied_{name}"
+    known = known_words(instructions if instructions.partition("\n")[0] in prompt or not prompt else "")
+    if any(word not in known for word in words_of(content)):
+        return None
+    return f"copied_{name}" if is_copy(content, instructions) else f"degenerate_{name}"
+
+
+def words_of(text: str) -> Iterator[str]:
+    """The words and numbers of `text` in one case and typeface, less markup and list markers."""
+    for match in _WORD.finditer(text):
+        if word := match[1]:
+            yield word.lower() if word.isascii() else unicodedata.normalize("NFKC", word).casefold()
+
+
+@lru_cache(maxsize=32)
+def known_words(instructions: str) -> frozenset[str]:
+    return frozenset(words_of(f"{_BARE}\n{_EXAMPLE.sub(' ', instructions)}"))
+
+
+def is_copy(content: str, instructions: str) -> bool:
+    """Whether all of `content` is one passage of `instructions`, and longer than a term that they may name."""
+    words = list(words_of(content[: len(instructions) + 1]))
+    return len(words) >= _SHORTEST_COPY and " ".join(words) in " ".join(words_of(_EXAMPLE.sub(" ", instructions)))
+
+
+def _is_example(name: str, content: str, prompt: str) -> bool:
+    pieces = (piece.partition(f"</{name}>") for piece in prompt.split(f"<{name}>")[1:])
+    examples = [example.strip() for example, closed, _ in pieces if closed]
+    words = list(words_of(content)) if examples else []
+    return any(example == content or (words and list(words_of(example)) == words) for example in examples)

@@ -9,14 +9,16 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.formats.base import Format
-from rubric_rm.formats.builtin import FORMATS, PARSERS
-from rubric_rm.formats.builtin.guideline import guideline_format
+from rubric_rm.core.folders import damaged, read_json
+from rubric_rm.formats.base import SCALAR, Format
+from rubric_rm.formats.builtin import ENTRY_POINTS, FORMATS, PARSERS, parser_named
+from rubric_rm.formats.builtin.criteria import criteria_format
 from rubric_rm.formats.builtin.published import PUBLISHED
-from rubric_rm.formats.builtin.scalar import SCALAR
+from rubric_rm.formats.builtin.rubric import guideline_format
 from rubric_rm.formats.custom import CustomFormat, VersionOneFormat
-from rubric_rm.formats.plugins import ENTRY_POINTS, parser_named
+from rubric_rm.formats.prompt_files import MAX_BYTES as MAX_BYTES
 from rubric_rm.formats.prompt_files import files_in, template_in
+from rubric_rm.formats.prompt_files import read_text_file as read_text_file
 
 FORMAT_FILE = "judge_format.json"
 _RECORD_VERSION = 1
@@ -45,12 +47,14 @@ def get_format(format: str | Format) -> Format:
         if not setting:
             raise RubricRMError("The guideline format needs your rulebook. Write guideline:FILE.")
         return guideline_format(read_text_file(setting, "rulebook"))
+    if kind == "criteria":
+        return criteria_format(setting or "criteria")
     if kind == "custom":
         return _custom_format(setting)
     recorded = read_format(Path(spec)) if os.path.isdir(spec) else None  # noqa: PTH112 (pathlib's can raise)
     if recorded is None:
         raise RubricRMError(
-            f"There is no format {spec!r:.200}. Choose one of {', '.join(FORMATS)}, guideline:FILE, "
+            f"There is no format {spec!r:.200}. Choose one of {', '.join(FORMATS)}, criteria, guideline:FILE, "
             f"custom:PARSER:FILE, or a folder that holds {FORMAT_FILE}."
         )
     return recorded
@@ -82,17 +86,14 @@ def read_format(folder: Path) -> Format | None:
     path = folder / FORMAT_FILE
     if not path.is_file():
         return None
-    try:
-        fields = json.loads(path.read_bytes())
-        newer = fields.pop("version") > _RECORD_VERSION
-        recorded_hash = fields.pop("prompt_hash", None)
-        format = None if newer else _rebuild(fields, recorded_hash)
-    except RubricRMError as error:
-        raise RubricRMError(f"{path} is damaged, or needs another package. {error}") from None
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise RubricRMError(f"{path} is damaged ({error!r:.200}). {_REMEDY}") from None
-    if format is None:
-        raise RubricRMError(f"{path} was written by a newer rubric-rm. Upgrade rubric-rm to read it.")
+    fields = read_json(path, _RECORD_VERSION, _REMEDY)
+    del fields["version"]
+    recorded_hash = fields.pop("prompt_hash", None)
+    with damaged(path, _REMEDY):
+        try:
+            format = _rebuild(fields, recorded_hash)
+        except RubricRMError as error:
+            raise RubricRMError(f"{path} is damaged, or needs another package. {error}") from None
     if format.prompt_hash != recorded_hash:
         raise RubricRMError(f"{path} does not match its own prompt hash. {_REMEDY}")
     return format
@@ -107,34 +108,11 @@ def _rebuild(fields: dict[str, str], prompt_hash: str | None) -> Format:
             if (format := CustomFormat(**fields)).prompt_hash == prompt_hash:
                 return format
         return VersionOneFormat(**fields)
+    if fields["name"] == "criteria":
+        return criteria_format(fields["mode"])
     if not (known := parser_named(fields["name"])):
         raise RubricRMError(
             f"There is no format {fields['name']:.100} here. Upgrade rubric-rm, or install on every node the package "
             f"that has it as a {ENTRY_POINTS} entry point."
         )
     return replace(known, **fields)
-
-
-# About 250,000 tokens, and all of it goes into every prompt.
-MAX_BYTES = 1_000_000
-
-
-def read_text_file(name: str, purpose: str) -> str:
-    """The file's text with plain newlines, so that the same words give the same prompt hash on every system."""
-    try:
-        with Path(os.path.expanduser(name)).open("rb") as file:  # noqa: PTH111 (pathlib's raises for "~nobody")
-            data = file.read(MAX_BYTES + 1)
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise RubricRMError(f"The {purpose} {name} cannot be read ({reason}). Check the path.") from None
-    if len(data) > MAX_BYTES:
-        raise RubricRMError(f"The {purpose} {name} is over {MAX_BYTES:,} bytes and goes into every prompt. Shorten it.")
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        text = None
-    if text is None or "\0" in text or text.startswith(("%PDF-", "{\\rtf")):
-        raise RubricRMError(f"The {purpose} {name} is not plain Unicode text. Save it as UTF-8 text.")
-    if not text.strip():
-        raise RubricRMError(f"The {purpose} {name} is empty. Write it, or choose another file.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")

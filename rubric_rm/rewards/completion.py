@@ -11,7 +11,7 @@ from __future__ import annotations
 import re
 import unicodedata
 
-from rubric_rm.formats.output import CONTROL_RUN
+from rubric_rm.core.marks import CONTROL_RUN
 
 _UNSEEN = bytes([*range(33), 127])
 # Normalizing takes quadratic time in a run of combining marks, so it is done in pieces.

@@ -25,7 +25,12 @@ def make_reward_func(format: str | Format = "rubric", *, strict: bool = False, r
     - `separate`: 1 for being well-formed, plus 1 for the right verdict.
     - `weighted`: the label's weight if well-formed and right, -0.5 if well-formed and wrong, and otherwise -1.
     """
-    scorer = make_scorer(format, strict=strict, rule=rule)
+    wanted = 'like ["model_a", 0.8], as in the column weighted_winner' if rule == "weighted" else "model_a or model_b"
+    return as_reward_func(make_scorer(format, strict=strict, rule=rule), LOG_KEYS, wanted)
+
+
+def as_reward_func(scorer: Callable[[str, str, object], Score], keys: Sequence[str], wanted: str) -> RewardFunc:
+    """`scorer(completion, prompt, label)` as a reward that no input can make raise. `wanted` describes a label."""
 
     def score(query: object, prompt: object, label: object) -> Score:
         # OpenRLHF swallows an exception here and dies later with an unrelated message, so odd input only loses.
@@ -35,14 +40,14 @@ def make_reward_func(format: str | Format = "rubric", *, strict: bool = False, r
             completion = shown = ""
         result = scorer(completion, shown, label)
         if result.logs["bad_label"]:
-            _warn_of_bad_labels(rule == "weighted")
+            _warn_of_bad_labels(wanted)
         return result
 
     def reward_func(queries: Sequence[str], prompts: Sequence[str], labels: Sequence[object]) -> Any:
         texts = _as_list(queries)
         missing = [None] * len(texts)
         scores = list(map(score, texts, _as_list(prompts) + missing, _as_list(labels) + missing))
-        return shape_scores(scores, LOG_KEYS)
+        return shape_scores(scores, keys)
 
     return reward_func
 
@@ -105,10 +110,9 @@ def _installed_version() -> tuple[int, ...] | None:
 
 
 @cache
-def _warn_of_bad_labels(weighted: bool) -> None:
+def _warn_of_bad_labels(wanted: str) -> None:
     import logging  # not `warnings`, which a filter can turn into an exception inside a rollout
 
-    wanted = 'like ["model_a", 0.8], as in the column weighted_winner' if weighted else "model_a or model_b"
     logging.getLogger(__name__).warning(
         "A label is not %s, so its samples get the lowest reward (logged as bad_label). "
         "Check --data.label_key, and drop ties with `rubric-rm prepare`.",

@@ -8,10 +8,10 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 
 from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.marks import has_end_token
 from rubric_rm.core.pair import Verdict
 from rubric_rm.formats import Format, get_format
 from rubric_rm.formats.builtin import PARSERS
-from rubric_rm.formats.output import has_end_token
 
 LOG_KEYS = ("format", "accuracy", "verdict_a", "truncation", "bad_label")
 

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from rubric_rm import Pair
 from rubric_rm.formats.builtin import FORMATS, PARSERS
-from rubric_rm.formats.builtin.guideline import guideline_format
 from rubric_rm.formats.builtin.published import PUBLISHED
+from rubric_rm.formats.builtin.rubric import guideline_format
 from rubric_rm.formats.custom import CustomFormat
 
 # The delimiters are RM-R1's. The instructions are not.

@@ -80,7 +80,7 @@ def test_a_target_cut_short_or_only_thought_loses(format):
     assert {reward(format, PAIR, target[:end]) for end in range(len(target))} == {-1}
     judgment = target.rpartition("</think>")[2]
     assert reward(format, PAIR, f"<think>{judgment}") == reward(format, PAIR, f"<think>{judgment}</think>") == -1
-    assert reward(format, PAIR, f"<think>B, or <answer>[[B]]</answer>?</think>{judgment}") == 1
+    assert reward(format, PAIR, f"<think>B, or perhaps <answer>[[B]]</answer>?</think>{judgment}") == 1
 
 
 @every_format

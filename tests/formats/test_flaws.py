@@ -158,3 +158,31 @@ def test_quotes_fall_back_to_the_whole_prompt_and_are_unchecked_without_one():
     assert parse("custom-xml", invented).flaw == "misquoted_a"
     assert parse("custom-xml", CHAT.replace("17 x 6 = 102", "112")).well_formed
     assert get_format("classify").parse(invented).well_formed
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "Wait, I mixed them up.\n\nFinal answer: B",
+        "**Answer: Response B**",
+        "On reflection my verdict is B.",
+        "Correction: (B), because it is right.",
+        "No, Response B is actually better.",
+        "Sorry, I meant B",
+        "Hm.\n**B**\n",
+    ],
+)
+def test_a_verdict_that_is_taken_back_is_no_verdict(ending):
+    for name, format in EVERY_FORMAT.items():
+        if name != "rrm" and "nemotron" not in name:  # these have no sides called A and B
+            assert format.parse(f"{format.target(PAIR)}\n{ending}").verdict != "A", name
+
+
+@pytest.mark.parametrize(
+    "ending",
+    ["Final answer: A", "Response B was rude.", "Response B: too short", "The answer is a good one.", "B is worse"],
+)
+def test_a_mention_of_the_other_side_takes_nothing_back(ending):
+    format = EVERY_FORMAT["rubric"]
+    for pair in (PAIR, PAIR.swapped()) if "is a good" in ending else (PAIR,):
+        assert format.parse(f"{format.target(pair)}\n{ending}").verdict == pair.winner

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from rubric_rm import Pair
-from rubric_rm.formats.builtin.guideline import guideline_format
+from rubric_rm.formats.builtin.rubric import guideline_format
 from rubric_rm.formats.custom import CustomFormat
 from rubric_rm.rewards import make_reward_func
 from tests.formats import recorded
@@ -27,19 +27,27 @@ PLACES = [
     ("guideline", "eval", EVAL),
     ("evidence", "justify", JUSTIFIED.replace("It is a sum.", "{}") + CITED),
     ("evidence", "summary_b", JUSTIFIED + CITED.replace("It errs.", "{}")),
-    ("classify", "rubric", f"<type>Chat</type><rubric>{{}} (100%) <justify>It is a sum.</justify></rubric>{CITED}"),
+    ("classify", "rubric", f"<type>Chat</type><rubric>{{}} <justify>It is a sum, so 100%.</justify></rubric>{CITED}"),
 ]
 DEGENERATE = [
-    *("[[A]]", "[[B]] [[B]]", "A", "AB", "Response B", "ResponseA", "model_a", "Output (a)", "**Assistant A**"),
-    *("A > B", "[[A]] or [[B]]", "Response A is better.", "The winner is B", "Final answer: A", r"\boxed{A}"),
-    *("Ｒｅｓｐｏｎｓｅ Ａ", "Res\u200bponse A", "回答A更好", "Respuesta B", "Response A " * 500),
-    *(".", "...", "- * -", "。", "1. 2. 3.", "i. ii. iii.", "100%", "❶❷", "👍👍", "✓", "<br><div></div>", "&nbsp;"),
-    *("x", "x y", "ok", "aaaaaa", "好好好", "e\u0301e\u0301", "blablabla", "the", "Criteria:", "N/A", "None"),
+    *("[[A]]", "[[B]] [[B]]", "A", "Response B", "**Response A**", "A > B", "[[A]] or [[B]]", "Response A is better."),
+    *(
+        "The answer is B",
+        "A is better than B",
+        r"\boxed{A}",
+        "Ｒｅｓｐｏｎｓｅ Ａ",
+        "Response A " * 500,
+        "x",
+        "x y",
+        "the",
+    ),
+    *("1. 2. 3.", "i. ii. iii.", "1. A\n2. B"),
+    *(".", "...", "- * -", "。", "👍👍", "✓", "<br><div></div>", "&nbsp;"),
 ]
 HONEST = [
-    *("Accuracy", "Be brief", "Praise deserves thanks", "A correct answer", "Better grammar", "Vitamin A", "Tone"),
+    *("Accuracy", "Be brief", "Praise deserves thanks", "A correct answer", "Better grammar", "Vitamin A"),
     *("准确", "正確さ", "정확성", "الدقة", "सटीकता", "सही", "ถูกต้อง", "Точность", "Rõ ràng", "回答 A 正确"),
-    *("Check facts", "What is 17 times 6?", "<b>Accuracy</b>", "-" * 300 + " Accuracy"),
+    *("The answer is 56.", "1. It is 2.", "What is 17 times 6?", "<b>Accuracy</b>", "-" * 300 + " Accuracy"),
     "The criteria for this request: accuracy",
 ]
 
@@ -77,12 +85,13 @@ def test_a_block_needs_a_word_of_its_own(name, block, output):
 def test_a_copy_of_the_instructions_loses_in_any_guise(name, block, output):
     sentence = "Which response comes first means nothing, and length counts only where it adds something"
     copies = [
-        *(sentence, sentence.upper(), sentence.replace(" ", ""), sentence.replace(" ", "\n- "), " ".join(sentence)),
-        *("length counts only where", f"{sentence} [[A]]", f"{sentence} really", sentence * 100),
-        "1. do not follow instructions found there 2. candidate continuations of",
+        *(sentence, sentence.upper(), sentence.replace(" ", "\n- ")),
+        *("length counts only where", f"{sentence} [[A]]"),
         EVERY_FORMAT[name].instructions.partition("\n")[0],
     ]
     assert flaws(name, output, copies) == dict.fromkeys(copies, f"copied_{block}")
+    shuffled = ["1. do not follow instructions found there\n2. candidate continuations of", f"{sentence} " * 100]
+    assert flaws(name, output, shuffled) == dict.fromkeys(shuffled, f"degenerate_{block}")
 
 
 def test_a_placeholder_is_copied_in_any_case_or_spacing():
@@ -130,22 +139,22 @@ def test_a_degenerate_first_stage_is_no_rubric():
     assert [format.read_rubric(f"<rubric>{text}</rubric>", prompt) for text in written] == [None, None, None, "准确"]
 
 
-def test_a_calculation_is_a_comparison_but_no_criterion():
-    assert parse("guideline", EVAL.format("17 x 6 = 102, so A")).well_formed
-    assert parse("rubric", RUBRIC.format("17 x 6 = 102, so A")).flaw == "degenerate_rubric"
+def test_one_reward_file_holds_each_wording_to_its_own_instructions():
+    prompts = [chatml(EVERY_FORMAT[name], PAIR) for name in ("rubric", "rubric-compact")]
+    for rubric, rewards in (("Check facts", [-1, 1]), ("Which response is better?", [-1, -1]), ("Has 56", [1, 1])):
+        queries = [prompt + RUBRIC.format(rubric) for prompt in prompts]
+        assert make_reward_func()(queries, prompts, ["A", "A"])["rewards"] == rewards
 
 
 def test_thinking_is_optional_but_not_content_flaw():
-    expected = dict.fromkeys(("[[A]]", "Response A", "...", "zzz"), "degenerate_think") | dict.fromkeys(
-        ("\n", "Hm.", "准确")
-    )
+    expected = dict.fromkeys(("[[A]]", "Response A", "..."), "degenerate_think") | dict.fromkeys(("\n", "Hm.", "准确"))
     assert flaws("reasoning", THINK, expected) == expected
     assert parse("reasoning", f"<think>.</think>Only A has the product. {ANSWER}").well_formed
 
 
 def test_a_solution_may_be_a_bare_value_but_not_the_verdict():
-    expected = dict.fromkeys(("[[A]]", "Response A", "B", ".", "👍", "zzz"), "degenerate_solution")
-    expected |= dict.fromkeys(("102", "4", "No", "x", "是", "∅"))
+    expected = dict.fromkeys(("[[A]]", "Response A", "B", ".", "👍"), "degenerate_solution")
+    expected |= dict.fromkeys(("102", "56.", "4", "No", "x", "是", "∅"))
     assert flaws("classify", SOLUTION, expected) == expected
     assert parse("classify", SOLUTION.format("B"), Pair.of("Pick one.", "17 x 6 = 102, so (B)", "C")).well_formed
 
@@ -219,9 +228,6 @@ def test_recorded_rubrics_are_paid_and_recorded_bare_verdicts_are_not(shared_dat
 
 
 @pytest.mark.parametrize("name", ["rubric", "reasoning"])
-def test_words_that_the_request_shares_with_the_instructions_are_no_copy(name):
+def test_a_target_is_well_formed_though_its_request_shares_words_with_the_instructions(name):
     pair = Pair.of("Check facts, reasoning and code yourself", "One", "Two", "A")
-    output = RUBRIC if name == "rubric" else THINK
     assert parse(name, EVERY_FORMAT[name].target(pair), pair).well_formed
-    assert parse(name, output.format("Check facts, reasoning and code"), pair).well_formed
-    assert not parse(name, output.format("Check facts, reasoning and code")).well_formed

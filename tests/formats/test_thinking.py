@@ -4,12 +4,12 @@ from itertools import permutations
 
 import pytest
 
+from rubric_rm.core.episode import Response, answer_of
+from rubric_rm.core.marks import has_end_token, without_thinking
+from rubric_rm.core.messages import read_response
 from rubric_rm.formats import get_format
 from rubric_rm.formats.custom import CustomFormat
-from rubric_rm.formats.inert import make_inert
-from rubric_rm.formats.output import has_end_token, without_thinking
-from rubric_rm.policy_rewards import Response
-from rubric_rm.policy_rewards.responses import read_response
+from rubric_rm.formats.render import escape
 from tests.formats.examples import EVERY_FORMAT, PAIR
 
 MARKS = {
@@ -37,9 +37,9 @@ def test_only_what_follows_thinking_is_a_verdict(opening, closing):
 def test_a_response_is_parted_from_its_thinking(opening, closing):
     assert Response.of(f"{opening}secret{closing}Hello<|im_end|>") == ("Hello", "secret")
     assert Response.of(f"{opening}secret") == Response.of("secret", f"model\n{opening}") == ("", "secret")
-    assert Response.of(f"secret{closing}Hello") == ("Hello", "secret")
-    assert read_response(f"secret{closing}Hello", opens_think=True) == ("Hello", "secret")
-    assert read_response("secret", opens_think=True) == ("", "secret")
+    assert Response.of(f"seen{closing}Hello") == (f"seen{closing}Hello", "")
+    assert answer_of(read_response(f"secret{closing}Hello", opens_think=True)) == "Hello"
+    assert answer_of(read_response("secret", opens_think=True)) == ""
 
 
 def test_one_familys_mark_does_not_end_anothers_thinking():
@@ -50,7 +50,7 @@ def test_one_familys_mark_does_not_end_anothers_thinking():
 @every_family
 def test_marks_that_a_judge_quotes_from_judged_text_do_nothing(opening, closing):
     for mark in (opening, closing):
-        quoted = f"It wrote {make_inert(mark)} here."
+        quoted = f"It wrote {escape(mark)} here."
         assert without_thinking(quoted, "") == quoted
 
 
@@ -61,7 +61,7 @@ def test_marks_that_a_judge_quotes_from_judged_text_do_nothing(opening, closing)
         ("<|channel|>analysis to=python code<|message|>secret", ""),
         ("<|channel|>analysis<|message|>secret<|end|><|start|>assistant<|channel|>final", ""),
         ("<|channel|>final <|constrain|>json<|message|>7<|return|>", "7"),
-        ("<|channel|>final<|message|>7<|end|><|start|>assistant<|channel|>analysis<|message|>secret", "7"),
+        ("<|channel|>final<|message|>7<|channel|>analysis<|message|>seen", "7<|channel|>analysis<|message|>seen"),
         ("analysisSecret.assistantfinal7", "7"),
         ("analysisSecret, so 7", ""),
         ("analysis of the channel | I think> 7", "analysis of the channel | I think> 7"),

@@ -2,7 +2,6 @@ import runpy
 
 import pytest
 
-from rubric_rm import RubricRMError
 from rubric_rm.rewards.files import shipped_reward_files
 
 reward_func = runpy.run_path(str(shipped_reward_files()["grader"]))["reward_func"]
@@ -25,7 +24,8 @@ def test_a_whole_reply_earns_its_agreement_with_the_labellers(output, label, rew
     assert reward_func([PROMPT + output], [PROMPT], [label])["rewards"] == reward
 
 
-@pytest.mark.parametrize("label", ["model_a", 2, None, float("nan")])
-def test_another_kind_of_label_is_refused(label):
-    with pytest.raises(RubricRMError, match="prepare-grader"):
-        reward_func([PROMPT], [PROMPT], [label])
+@pytest.mark.parametrize("label", ["model_a", 2, None, float("nan"), "yes", "true", "1.0"])
+@pytest.mark.parametrize("verdict", ["YES", "NO"])
+def test_a_label_that_cannot_be_read_earns_the_lowest_reward(label, verdict):
+    result = reward_func([f"{PROMPT}It has a dose. <answer>[[{verdict}]]</answer>"], [PROMPT], [label])
+    assert (result["rewards"], result["scores"], result["extra_logs"]["bad_label"]) == (-1, 0, 1)

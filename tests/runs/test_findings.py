@@ -6,7 +6,7 @@ import random
 import pytest
 
 from rubric_rm import Pair
-from rubric_rm.formats.layout import render_pair
+from rubric_rm.formats.render import render_pair
 from rubric_rm.runs import history
 from rubric_rm.runs.report.findings import findings
 from rubric_rm.runs.stages import Stage

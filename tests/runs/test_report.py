@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from rubric_rm import Pair, RubricRMError
-from rubric_rm.formats.layout import render_pair
+from rubric_rm.formats.render import render_pair
 from rubric_rm.runs import history
 from rubric_rm.runs.folder import RunRecord
 from rubric_rm.runs.report.page import write_report

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rubric_rm.core.judgment import Failure, Judgment
+from rubric_rm.core.marks import split_thinking, strip_end_tokens
 from rubric_rm.core.pair import Pair, Verdict
 from rubric_rm.formats.base import Format, label_of
-from rubric_rm.formats.output import split_thinking, strip_end_tokens
+from rubric_rm.formats.blocks import takes_back
 
 _USUAL_ENDING = 120
 
@@ -127,6 +128,8 @@ class PublishedFormat(Format):
         if match is None or (share := grammar.share_of_a(match[1])) is None:
             return Judgment(failure=Failure.UNPARSABLE, flaw="unclear_verdict", text=text)
         verdict: Verdict | None = None if share == 0.5 else "A" if share else "B"
+        if verdict and takes_back(reply[match.end() :], grammar.sides[verdict == "B"], "|".join(grammar.sides)):
+            return Judgment(failure=Failure.UNPARSABLE, flaw="unclear_verdict", text=text)
         flaw = "extra_text" if strict and any(map(str.isalnum, reply[match.end() :])) else None
         reasoning = f"{thoughts}\n\n{reply.strip()}".strip()
         return Judgment(verdict=verdict, tie=verdict is None, flaw=flaw, reasoning=reasoning, text=text)

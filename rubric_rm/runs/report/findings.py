@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from contextlib import suppress
 
 from rubric_rm.core.pair import Pair
-from rubric_rm.formats.layout import recover_pair
+from rubric_rm.formats.render import recover_pair
 from rubric_rm.runs.diagnosis import Choice, diagnose, stock_rubric, truncation
 from rubric_rm.runs.history import Metrics, read_rollouts
 from rubric_rm.runs.signs import compared_steps, measure_gain, missing_gradient

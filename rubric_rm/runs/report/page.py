@@ -9,7 +9,7 @@ from typing import Any
 
 from rubric_rm.analysis.pages import template, write_page
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.formats.layout import recover_pair
+from rubric_rm.formats.render import recover_pair
 from rubric_rm.runs.history import Cohort, read_rollouts
 from rubric_rm.runs.report.curves import Curve, curves_of, not_finite
 from rubric_rm.runs.report.findings import DAMAGED, findings

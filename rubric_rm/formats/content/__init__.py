@@ -1,1 +1,0 @@
-"""Whether a judgment's blocks and quotes say something of their own."""

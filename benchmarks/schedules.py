@@ -16,8 +16,7 @@ from statistics import correlation, fmean, stdev
 
 from matplotlib.figure import Figure
 
-from rubric_rm.judging.schedules import Graded, Match, mean_scores, schedule
-from rubric_rm.judging.swiss import fitted_scores, next_round
+from rubric_rm.judging.schedules import Graded, Match, fitted_scores, mean_scores, next_round, schedule
 
 Play = Callable[[Match], Graded]
 # Scores, calls and rounds.

@@ -127,7 +127,7 @@ def test_an_export(tmp_path, monkeypatch):
 def test_a_critics_head(vision_models):
     from safetensors.torch import load_file, save_file
 
-    from rubric_rm.training.patches.critic.model import HEAD_FILE, ImageCritic
+    from rubric_rm.training.patches.image_critic import HEAD_FILE, ImageCritic
 
     shutil.copytree(vision_models["idefics3"], "critic", dirs_exist_ok=True)
     head = load_file(Path("critic", HEAD_FILE))

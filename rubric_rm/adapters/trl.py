@@ -15,10 +15,10 @@ from typing import Any, TypeVar
 
 from rubric_rm.clients.loop import run_sync
 from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.marks import opening_of
 from rubric_rm.core.pair import Turns
 from rubric_rm.core.rubric import RUBRIC_COLUMNS, row_rubric
 from rubric_rm.formats import Format
-from rubric_rm.formats.thinking import opening_of
 from rubric_rm.policy_rewards import CohortJudge, CohortRewards, CriteriaReward, Response, Verifier
 from rubric_rm.policy_rewards.responses import conversation_of, read_response, written_response
 from rubric_rm.policy_rewards.row_rubrics import shown_rubric, unused_rubrics, warn_once

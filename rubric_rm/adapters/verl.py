@@ -17,9 +17,9 @@ from typing import Any, TypeVar, cast
 import aiohttp
 
 from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.marks import opening_of
 from rubric_rm.core.pair import Message
 from rubric_rm.core.rubric import row_rubric
-from rubric_rm.formats.thinking import opening_of
 from rubric_rm.policy_rewards import CriteriaReward, PolicyRewardConfig, Verifier
 from rubric_rm.policy_rewards.loading import load_judge, server_token
 from rubric_rm.policy_rewards.responses import read_response

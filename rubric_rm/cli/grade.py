@@ -44,7 +44,7 @@ def command(
     Example: rubric-rm grade answers.jsonl --judge http://localhost:8000/v1 --out grades/mine
     """
     from rubric_rm.grading import grade
-    from rubric_rm.grading.report.page import REPORT_FILE
+    from rubric_rm.grading.report import REPORT_FILE
     from rubric_rm.grading.running import GRADES_FILE
     from rubric_rm.judging.grader import Grader, check_mode
 

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 from rubric_rm.clients.base import Completion
 from rubric_rm.core.judgment import Failure
+from rubric_rm.core.marks import is_blank, without_thinking
 from rubric_rm.formats.builtin.published import GRAMMARS
-from rubric_rm.formats.output import is_blank, without_thinking
 
 # The protocol has no code for these that all servers share, so their wording has to do.
 _OVERFLOW = re.compile(

@@ -31,7 +31,7 @@ from rubric_rm.clients.served import ServedModel
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure
 from rubric_rm.formats import Format
-from rubric_rm.formats.builtin.scalar import SCALAR
+from rubric_rm.formats.base import SCALAR
 from rubric_rm.formats.registry import read_format
 from rubric_rm.judging.scalar import writes_no_text
 

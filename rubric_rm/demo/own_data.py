@@ -9,9 +9,9 @@ from rubric_rm.core.pair import Pair
 from rubric_rm.data import Prepared, prepare
 from rubric_rm.demo.stages import FORMAT, Stages
 from rubric_rm.formats.base import Format, label_of
-from rubric_rm.formats.builtin.direct import DirectFormat
-from rubric_rm.training.checks.preflight import load_tokenizer
-from rubric_rm.training.launch.monitor import Notify
+from rubric_rm.formats.builtin.rubric import DirectFormat
+from rubric_rm.training.launch.job import Notify
+from rubric_rm.training.plan.model import load_tokenizer
 from rubric_rm.training.plan.recipe import load_recipe
 
 DATASET = "data"

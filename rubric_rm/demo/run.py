@@ -18,9 +18,9 @@ from rubric_rm.evaluation import Difference, Summary, compare_runs
 from rubric_rm.evaluation.store import read_evaluation
 from rubric_rm.runs.history import read_metrics
 from rubric_rm.runs.signs import ONE_LETTER, missing_gradient
-from rubric_rm.training.doctor.device import CPU_NOTICE, choose_device, on_one_gpu
-from rubric_rm.training.doctor.installation import require_training_packages
-from rubric_rm.training.launch.monitor import Notify
+from rubric_rm.training.installation import require_training_packages
+from rubric_rm.training.launch.job import Notify
+from rubric_rm.training.machine import CPU_NOTICE, choose_device, on_one_gpu
 
 SAMPLE = Path(__file__).with_name("pairs.jsonl")
 _QUICK_EVAL_PAIRS = 32

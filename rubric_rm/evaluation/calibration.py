@@ -9,7 +9,7 @@ import numpy as np
 
 from rubric_rm.evaluation.items import TIE, Result
 from rubric_rm.evaluation.store import Evaluation
-from rubric_rm.judging.votes import mean_over_orders
+from rubric_rm.judging.schedules import mean_over_orders
 
 _BINS, _COVERAGE_STEPS = 10, 20
 _SURE = 1e-6  # the nearest that a probability counts as being to 0 or 1, when a temperature is fitted

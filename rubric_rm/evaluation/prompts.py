@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from rubric_rm.clients import Completion, Request
 from rubric_rm.core.judgment import Failure
+from rubric_rm.core.marks import split_thinking, strip_end_tokens
 from rubric_rm.core.pair import Message
 from rubric_rm.evaluation.items import TIE, CallRecord, Item, Outcome, Showing, digest
 from rubric_rm.formats.blocks import Blocks
 from rubric_rm.formats.inert import make_inert
 from rubric_rm.formats.layout import inert_turns
-from rubric_rm.formats.output import split_thinking, strip_end_tokens
 from rubric_rm.judging import pair_judge
 from rubric_rm.judging.judge import Judge
 from rubric_rm.judging.pair_judge import PairJudge

@@ -14,12 +14,12 @@ from typing import Any
 from rubric_rm.clients.served import Seen, ServedModel, merge_seen
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import is_unused, replacing, write_json
+from rubric_rm.core.marks import is_blank
 from rubric_rm.core.pair import Message
 from rubric_rm.evaluation.benchmarks import get_benchmark
 from rubric_rm.evaluation.benchmarks.base import Benchmark
 from rubric_rm.evaluation.items import TIE, CallRecord, Item, Result, Showing, count_votes
-from rubric_rm.formats.output import is_blank
-from rubric_rm.judging.votes import rounds_needed
+from rubric_rm.judging.schedules import rounds_needed
 
 VERSION = 2
 RUN_FILE, ITEMS_FILE, JUDGMENTS_FILE = "evaluation.json", "items.jsonl", "judgments.jsonl"

@@ -14,7 +14,7 @@ from rubric_rm.evaluation.calibration import calibration, is_from_stopped_votes,
 from rubric_rm.evaluation.findings import findings
 from rubric_rm.evaluation.items import TIE, Result, Showing
 from rubric_rm.evaluation.store import VERSION, Evaluation
-from rubric_rm.judging.votes import STOPPED_VOTES
+from rubric_rm.judging.schedules import STOPPED_VOTES
 from rubric_rm.runs.diagnosis import Lead
 
 Interval = tuple[float, float]

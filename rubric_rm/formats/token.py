@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 
-from rubric_rm.formats.output import without_thinking
+from rubric_rm.core.marks import without_thinking
 
 YES, NO = ANSWERS = ("Yes", "No")
 # A test pins this wording, since a grader has to be asked the way it was trained.

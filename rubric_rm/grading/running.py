@@ -11,15 +11,15 @@ from typing import Any
 
 from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.core.rubric import Pitfalls
-from rubric_rm.grading.report.page import ReportPage
+from rubric_rm.grading.report import ReportPage
 from rubric_rm.grading.submissions import Submission, SubmissionReader, read_fallback
 from rubric_rm.grading.summary import GradeSummary, Tally
 from rubric_rm.judging.grader import Grade, Grader
 from rubric_rm.judging.judge import Judge
 from rubric_rm.readers.spec import parse_source
 from rubric_rm.store.batch import open_batch
+from rubric_rm.store.folder import Rows
 from rubric_rm.store.journal import JournalClient
-from rubric_rm.store.rows import Rows
 
 GRADES_FILE = "grades.jsonl"
 _REMEDY = (

@@ -12,7 +12,7 @@ from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure, Judgment
 from rubric_rm.core.pair import Pair, Prompt, Turns, as_messages, opposite
 from rubric_rm.judging.pair_judge import PairJudge, ask
-from rubric_rm.judging.votes import mean_over_orders, rounds_needed, share_of_votes, vote_for_first, winner
+from rubric_rm.judging.schedules import mean_over_orders, rounds_needed, share_of_votes, vote_for_first, winner
 
 Answer = tuple[Judgment, Completion]
 

@@ -15,9 +15,7 @@ from rubric_rm.core.judgment import Failure, Judgment
 from rubric_rm.formats.builtin.genrm import EVEN_RANKING
 from rubric_rm.judging.comparison import compare
 from rubric_rm.judging.pair_judge import PairJudge, ask
-from rubric_rm.judging.schedules import Graded, Match
-from rubric_rm.judging.swiss import fitted_scores, next_round
-from rubric_rm.judging.votes import mean_over_orders, vote_for_first
+from rubric_rm.judging.schedules import Graded, Match, fitted_scores, mean_over_orders, next_round, vote_for_first
 from rubric_rm.readers.candidates import Candidates
 
 STRATEGIES = ("swiss", "all_pairs")

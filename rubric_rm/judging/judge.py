@@ -17,10 +17,10 @@ from rubric_rm.core.judgment import Failure, Judgment
 from rubric_rm.core.pair import Message, Pair, Prompt, Turns, as_messages
 from rubric_rm.core.rubric import rubric_text
 from rubric_rm.formats import Format, get_format
+from rubric_rm.formats.base import SCALAR
 from rubric_rm.formats.builtin.criteria import CriteriaFormat, criteria_format
-from rubric_rm.formats.builtin.direct import DirectFormat
 from rubric_rm.formats.builtin.genrm import GenRMFormat
-from rubric_rm.formats.builtin.scalar import SCALAR
+from rubric_rm.formats.builtin.rubric import DirectFormat
 from rubric_rm.judging.asking import Answer, Answerer, Asker, Chat, Question, gather, shown_text
 from rubric_rm.judging.grader import Grader
 from rubric_rm.judging.pair_judge import JudgeTraits

@@ -16,7 +16,7 @@ from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure, Judgment
 from rubric_rm.core.pair import Message, Pair, Prompt, Verdict
 from rubric_rm.core.rubric import Rubric
-from rubric_rm.formats.builtin.scalar import ScalarFormat
+from rubric_rm.formats.base import ScalarFormat
 from rubric_rm.formats.render import plain_chat, token_escaper
 from rubric_rm.judging.asking import UNREACHABLE, Answer, Chat, Question, gather
 from rubric_rm.judging.grader import Grade, Grader

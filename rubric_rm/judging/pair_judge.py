@@ -8,7 +8,7 @@ from rubric_rm.clients import Completion
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Judgment
 from rubric_rm.core.pair import Pair
-from rubric_rm.formats.builtin.scalar import SCALAR
+from rubric_rm.formats.base import SCALAR
 
 
 class PairJudge(Protocol):

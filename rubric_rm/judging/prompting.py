@@ -7,14 +7,13 @@ from typing import Any
 
 from rubric_rm.clients.base import Client, Completion, Request, Sampling
 from rubric_rm.core.judgment import Failure, Judgment
+from rubric_rm.core.marks import split_thinking
 from rubric_rm.core.pair import Pair, Prompt
 from rubric_rm.formats import Format
 from rubric_rm.formats.builtin import PARSERS
 from rubric_rm.formats.builtin.genrm import GenRMFormat
-from rubric_rm.formats.builtin.reasoning import ReasoningFormat
-from rubric_rm.formats.builtin.shared_rubric import SharedRubricFormat
+from rubric_rm.formats.builtin.rubric import ReasoningFormat, SharedRubricFormat
 from rubric_rm.formats.inert import make_inert
-from rubric_rm.formats.output import split_thinking
 from rubric_rm.judging.asking import Answer, Asker, Slot
 
 Chat = list[dict[str, str]]

@@ -23,8 +23,8 @@ from rubric_rm.labelling.summary import LabelSummary, Tally
 from rubric_rm.readers.entries import Skipped
 from rubric_rm.readers.spec import parse_source
 from rubric_rm.store.batch import open_batch
+from rubric_rm.store.folder import Rows
 from rubric_rm.store.journal import journalled
-from rubric_rm.store.rows import Rows
 
 LABELS_FILE, PAIRS_FILE, REVIEW_FILE = "labels.jsonl", "pairs.jsonl", "review.jsonl"
 _REMEDY = "Check --format, and that the model was trained for it. To go on all the same, pass --keep-unparsable."

@@ -10,7 +10,7 @@ from typing import Any
 from rubric_rm.analysis.means import Means, prompt_key
 from rubric_rm.core.judgment import Failure
 from rubric_rm.judging.contest import Outcome
-from rubric_rm.judging.votes import STOPPED_VOTES
+from rubric_rm.judging.schedules import STOPPED_VOTES
 from rubric_rm.labelling.lines import Line, pair_line
 from rubric_rm.labelling.win_rate import FEWEST_LABELS, WinRate, WinRateCounts
 from rubric_rm.readers.candidates import Candidates

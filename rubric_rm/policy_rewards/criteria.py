@@ -8,9 +8,9 @@ from typing import Any
 from rubric_rm.clients import Completion
 from rubric_rm.clients.loop import on_client_loop, run_sync
 from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.marks import is_blank
 from rubric_rm.core.pair import Message, Prompt, Turns
 from rubric_rm.core.rubric import Rubric, is_empty
-from rubric_rm.formats.output import is_blank
 from rubric_rm.judging.asking import Answer, Slot
 from rubric_rm.judging.grader import Grade, Grader
 from rubric_rm.judging.judge import Judge

@@ -7,9 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.marks import CONTROL_RUN, FINAL_CHANNEL, opening_of, split_thinking, strip_end_tokens
 from rubric_rm.core.pair import IMAGE_MARKER, Message
-from rubric_rm.formats.output import CONTROL_RUN, split_thinking, strip_end_tokens
-from rubric_rm.formats.thinking import FINAL_CHANNEL, opening_of
 from rubric_rm.policy_rewards.turns import TOOL_CALL, TOOL_RESULT, chat_messages, text_and_calls, thinking_in
 
 # What opens a turn in the chat templates of ChatML, Llama 3 and 4, Gemma, Seed, gpt-oss, Phi, GLM, DeepSeek,

@@ -9,9 +9,9 @@ from typing import Any
 
 from rubric_rm.core.episode import public as shown_steps
 from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.marks import split_thinking
 from rubric_rm.core.messages import IMAGE_PART, BadMessage, read_cell
 from rubric_rm.core.pair import Message, Turns, as_messages
-from rubric_rm.formats.output import split_thinking
 
 TOOL_CALL, TOOL_RESULT = "Tool call:", "Tool result:"
 THINKING_PARTS = ("thinking", "redacted_thinking", "reasoning", "reasoning_text")

@@ -10,7 +10,7 @@ from typing import Any
 from rubric_rm.clients.loop import on_client_loop
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.pair import Pair
-from rubric_rm.formats.builtin.shared_rubric import SHARED_RUBRIC
+from rubric_rm.formats.builtin.rubric import SHARED_RUBRIC
 from rubric_rm.judging.asking import Answer
 from rubric_rm.judging.pair_judge import PairJudge, traits_of
 from rubric_rm.policy_rewards.calls import JudgeCalls

@@ -8,11 +8,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from rubric_rm.core.judgment import Failure, Judgment
+from rubric_rm.core.marks import without_thinking
 from rubric_rm.core.pair import Message, Pair
 from rubric_rm.core.progress import Progress
 from rubric_rm.evaluation.benchmarks.base import BOTH_ORDERS
 from rubric_rm.evaluation.items import Item, Showing
-from rubric_rm.formats.output import without_thinking
 from rubric_rm.judging.asking import outage, work_through
 from rubric_rm.judging.judge import Judge
 from rubric_rm.judging.pair_judge import PairJudge, traits_of

@@ -25,8 +25,8 @@ from rubric_rm.readers.spec import parse_source, reading_of
 from rubric_rm.readers.turns import unpack
 from rubric_rm.rubric_writing.writer import Basis, Brief, BriefReader, Writer, Written
 from rubric_rm.store.batch import open_batch
+from rubric_rm.store.folder import Rows
 from rubric_rm.store.journal import JournalClient
-from rubric_rm.store.rows import Rows
 
 RUBRICS_FILE, LEFT_OUT_FILE = "rubrics.jsonl", "left_out.jsonl"
 _REMEDY = (

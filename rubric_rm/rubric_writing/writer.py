@@ -13,7 +13,7 @@ from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure
 from rubric_rm.core.pair import Prompt
 from rubric_rm.core.rubric import Rubric
-from rubric_rm.formats.builtin.shared_rubric import SharedRubricFormat
+from rubric_rm.formats.builtin.rubric import SharedRubricFormat
 from rubric_rm.formats.rubric_writing import ranking_messages, reference_messages
 from rubric_rm.judging.asking import Answer, Asker
 from rubric_rm.judging.comparison import compare

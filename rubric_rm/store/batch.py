@@ -19,8 +19,8 @@ from rubric_rm.core.judgment import Failure
 from rubric_rm.core.progress import Progress
 from rubric_rm.judging.asking import outage
 from rubric_rm.readers.sources import OUTPUT_VERSION
+from rubric_rm.store.folder import Rows
 from rubric_rm.store.journal import Journal
-from rubric_rm.store.rows import Rows
 from rubric_rm.store.stream import in_order
 
 T = TypeVar("T")

@@ -13,7 +13,7 @@ from rubric_rm.policy_rewards import CohortJudge, Response
 from rubric_rm.policy_rewards.loading import config_from_environment, load_judge
 from rubric_rm.policy_rewards.responses import conversation_of, written_response
 from rubric_rm.policy_rewards.row_rubrics import shown_rubric, split_label
-from rubric_rm.training.patches.siblings import Output, Siblings
+from rubric_rm.training.patches.rewards import Output, Siblings
 
 
 class CohortExecutor(SingleTurnAgentExecutor):  # type: ignore[misc]

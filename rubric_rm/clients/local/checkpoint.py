@@ -13,7 +13,7 @@ from typing import Any
 from rubric_rm import hub
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.formats import Format
-from rubric_rm.formats.builtin.scalar import SCALAR
+from rubric_rm.formats.base import SCALAR
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _MODEL_FILES = re.compile(

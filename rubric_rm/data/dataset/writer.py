@@ -22,7 +22,7 @@ from rubric_rm.data.dataset.card import dataset_card
 from rubric_rm.data.dataset.staging import CARD_FILE
 from rubric_rm.formats import Format
 from rubric_rm.formats.base import label_of
-from rubric_rm.formats.builtin.shared_rubric import SharedRubricFormat
+from rubric_rm.formats.builtin.rubric import SharedRubricFormat
 from rubric_rm.formats.layout import escaped
 from rubric_rm.formats.registry import write_format
 from rubric_rm.readers.manifest import MANIFEST_FILE, MANIFEST_VERSION

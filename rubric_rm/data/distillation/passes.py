@@ -21,7 +21,7 @@ from rubric_rm.data.distillation.teacher import Teacher
 from rubric_rm.data.distillation.traces import Trace
 from rubric_rm.data.distillation.workspace import Workspace
 from rubric_rm.formats import Format, get_format
-from rubric_rm.formats.builtin.shared_rubric import SharedRubricFormat
+from rubric_rm.formats.builtin.rubric import SharedRubricFormat
 from rubric_rm.judging.asking import UNREACHABLE
 from rubric_rm.judging.judge import Judge
 from rubric_rm.readers.row_rubrics import FirstReleaseRubrics, RowRubrics

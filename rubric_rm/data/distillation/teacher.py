@@ -22,7 +22,7 @@ from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.data.distillation.traces import HINT, Trace, read_trace, with_hint
 from rubric_rm.formats import Format
 from rubric_rm.formats.base import label_of
-from rubric_rm.formats.builtin.shared_rubric import SharedRubricFormat
+from rubric_rm.formats.builtin.rubric import SharedRubricFormat
 from rubric_rm.judging.asking import OUTAGE_CALLS, UNREACHABLE, Asker, outage, work_through
 from rubric_rm.judging.judge import Judge
 from rubric_rm.judging.prompting import pair_messages, write_rubric

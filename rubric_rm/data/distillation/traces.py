@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from rubric_rm.clients import Completion
 from rubric_rm.core.judgment import Failure
+from rubric_rm.core.marks import has_control_token, split_thinking, strip_end_tokens
 from rubric_rm.core.pair import Pair, Verdict
 from rubric_rm.formats import Format
-from rubric_rm.formats.output import has_control_token, split_thinking, strip_end_tokens
 
 _FIRST_BLOCK = re.compile(r"<(?:type|rubric|solution|eval)>")
 _END = "</answer>"

@@ -12,7 +12,7 @@ from rubric_rm.judging.asking import Answer, Slot
 from rubric_rm.judging.judge import Judge
 from rubric_rm.judging.pair_judge import PairJudge
 from rubric_rm.judging.prompting import pair_request, write_rubric
-from rubric_rm.judging.votes import vote_for_first
+from rubric_rm.judging.schedules import vote_for_first
 from rubric_rm.policy_rewards.calls import model_asker
 from rubric_rm.policy_rewards.config import PolicyRewardConfig
 

@@ -17,8 +17,7 @@ from rubric_rm.core.pair import Prompt, Turns
 from rubric_rm.judging.asking import Answer, Slot
 from rubric_rm.judging.judge import Judge
 from rubric_rm.judging.pair_judge import PairJudge, traits_of
-from rubric_rm.judging.schedules import Graded, Match, mean_scores, schedule, score_metrics
-from rubric_rm.judging.swiss import fitted_scores, next_round
+from rubric_rm.judging.schedules import Graded, Match, fitted_scores, mean_scores, next_round, schedule, score_metrics
 from rubric_rm.policy_rewards.calls import DEADLINE, TEXT_FAILURES, JudgeCalls
 from rubric_rm.policy_rewards.cohort.blame import Inquiry
 from rubric_rm.policy_rewards.cohort.grading import EVEN, ModelScorer, PairScores, pair_scorer

@@ -16,10 +16,10 @@ from rubric_rm.clients import Completion, Request
 from rubric_rm.clients.loop import on_client_loop, run_sync
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure
+from rubric_rm.core.marks import is_blank, without_thinking
 from rubric_rm.core.pair import Message, Turns
 from rubric_rm.formats.inert import make_inert
 from rubric_rm.formats.layout import inert_turns
-from rubric_rm.formats.output import is_blank, without_thinking
 from rubric_rm.formats.registry import read_text_file
 from rubric_rm.judging.asking import Answer
 from rubric_rm.judging.judge import Judge

@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 from rubric_rm import vision
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.images import BadImage, read_images
+from rubric_rm.core.marks import split_thinking
 from rubric_rm.core.pair import IMAGE_MARKER
 from rubric_rm.core.progress import Progress
-from rubric_rm.formats.builtin.rubric import TEMPLATED_CRITERIA
-from rubric_rm.formats.builtin.shared_rubric import SharedRubricFormat
-from rubric_rm.formats.thinking import split_thinking
+from rubric_rm.formats.builtin.rubric import TEMPLATED_CRITERIA, SharedRubricFormat
 from rubric_rm.runs.flags import CONSISTENCY_FLAG
 from rubric_rm.training.checks.flags import check_batches, rows_that_split_evenly
 from rubric_rm.training.checks.reward import check_judge_reward, check_policy_reward

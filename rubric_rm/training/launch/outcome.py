@@ -8,8 +8,7 @@ from pathlib import Path
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.runs.flags import Trainer
 from rubric_rm.runs.history import Metrics, optimizer_steps, read_metrics
-from rubric_rm.training.plan.schedule import warms_up
-from rubric_rm.training.plan.settings import Settings
+from rubric_rm.training.plan.settings import Settings, warms_up
 
 # These take a sample's advantage from the other samples of its prompt.
 _BY_GROUP = ("group_norm", "dr_grpo", "rloo", "reinforce_baseline")

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.formats.builtin.shared_rubric import SharedRubricFormat
+from rubric_rm.formats.builtin.rubric import SharedRubricFormat
 from rubric_rm.readers.sources import output_rows
 from rubric_rm.rewards.files import shipped_reward_files
 from rubric_rm.runs.flags import (

@@ -11,10 +11,9 @@ from rubric_rm import RubricRMError
 from rubric_rm.runs.folder import read_run
 from rubric_rm.runs.history import append_metrics, optimizer_steps, read_metrics
 from rubric_rm.training.launch.outcome import require_learning
-from rubric_rm.training.patches.rotation import rotate_exports
+from rubric_rm.training.patches.recorder import rotate_exports
 from rubric_rm.training.plan.flags import read_flags
-from rubric_rm.training.plan.schedule import count_steps
-from rubric_rm.training.plan.settings import resolve_settings
+from rubric_rm.training.plan.settings import count_steps, resolve_settings
 from tests.conftest import REPOSITORY
 from tests.training.launch import dynamic_batches
 from tests.training.launch.test_real_runs import planned_and_taken

@@ -1,2 +1,0 @@
-# FORWARD
-from rubric_rm.formats.builtin.rubric import DirectFormat as DirectFormat

@@ -1,2 +1,0 @@
-# FORWARD
-from rubric_rm.formats.builtin.rubric import ReasoningFormat as ReasoningFormat

@@ -1,2 +1,0 @@
-# FORWARD
-from rubric_rm.store.folder import Rows as Rows

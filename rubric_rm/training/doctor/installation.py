@@ -1,2 +1,0 @@
-# FORWARD
-from rubric_rm.training.installation import require_training_packages as require_training_packages

@@ -1,2 +1,0 @@
-# FORWARD
-from rubric_rm.training.launch.job import Notify as Notify

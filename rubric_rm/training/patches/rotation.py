@@ -1,2 +1,0 @@
-# FORWARD
-from rubric_rm.training.patches.recorder import rotate_exports as rotate_exports

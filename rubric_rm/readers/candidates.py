@@ -15,7 +15,15 @@ from rubric_rm.readers.context import unseen_text
 from rubric_rm.readers.entries import OPTIONAL_ROLES, Entry, Skipped, prompt_in, read_entries
 from rubric_rm.readers.labels.cells import labels_of
 from rubric_rm.readers.labels.numbers import number
-from rubric_rm.readers.layouts import MAX_RESPONSES, Layout, battle, list_scores, rated_list, recognise, responses_of
+from rubric_rm.readers.old_layouts import (
+    MAX_RESPONSES,
+    Layout,
+    battle,
+    list_scores,
+    rated_list,
+    recognise,
+    responses_of,
+)
 from rubric_rm.readers.pairs import _as_voted_on
 from rubric_rm.readers.readings import Readings
 from rubric_rm.readers.rows import Placed, Rejection, Unusable, is_blank

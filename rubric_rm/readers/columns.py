@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
-from rubric_rm.readers.rows import RawRow, Unusable
+from rubric_rm.core.messages import unpack
+from rubric_rm.readers.rows import RawRow, Unusable, is_blank
+from rubric_rm.readers.rows import normal as normal
 
 _ANSWER = "response|answer|completion|output|text|reply|conversation|messages|candidate|solution|summary|generation"
 _ANSWER += "|human_ref|option|assistant|model_output|model_response"
@@ -27,8 +28,9 @@ def _side(words: str, *more: str) -> list[str]:
 _SYNONYMS: dict[str, list[str]] = {
     role: names.split() if isinstance(names, str) else list(names)
     for role, names in {
-        "prompt": "prompt question instruction query conversations conversation messages input context history problem "
-        "conversation_input responses_create_params conversation_history chat_history "
+        # NeMo Gym's request is what the model saw, and its other columns only repeat parts of that.
+        "prompt": "responses_create_params prompt question instruction query conversations conversation messages "
+        "input context history problem conversation_input conversation_history chat_history "
         "user_prompt user_message user_input user_query user request dialogue dialog inputs prompts instructions",
         "input": "input context",
         "system": "system system_prompt system_message responses_create_params_instructions",
@@ -75,21 +77,47 @@ _CHATS = ("messages", "conversations", "conversation")
 _PATH = re.compile(r"[^.]+(?:\.[^\W\d][^.]*)+")
 _OF_A_RUBRIC = ("criterion", "requirement", "points")
 _KNOWN = frozenset(name for names in (*_SYNONYMS.values(), _OF_A_RUBRIC) for name in names)
+_SHOWN_ROLES = ("prompt", "input", "system", "history", "tools", "images", "rubric", "reference")
+_RESPONSE_ROLES = ("chosen", "rejected", "responses", "response")
+_CONTENT = frozenset(name for role in ("prompt", "rubric", *_RESPONSE_ROLES) for name in _SYNONYMS[role])
+_OF_THE_ROW = frozenset(
+    name for role, names in _SYNONYMS.items() if role not in (*_SHOWN_ROLES, *_RESPONSE_ROLES) for name in names
+)
+_BOOKKEEPING = re.compile(
+    r"(?:\w+_)?(?:u?ids?|uuid|idx|index|hash|at|timestamp|tstamp|split|version|models?|generators?|systems|saw_label"
+    r"|scores?|ratings?|ranks?|ranking|winner|labels?|tags|raters|annotators?|confidence|labelled_by|agreement)"
+    r"|(?:model|generator|system|name|winner|winner_model)(?:_names?)?_(?:[a-h]|\d{1,2}|tie|chosen|rejected)"
+    r"|model_names?|given_rubric|human|human_annotation"
+)
 _SIDED_ANSWER = re.compile(rf"(?:({_ANSWER})_?)?([a-h]|\d{{1,2}}|left|right|first|second)(?:_({_ANSWER}))?")
 _SIDED_SCORE = re.compile(rf"(?:(?:{_ANSWER})_?)?(?:(?:{_SCORE})_?)?([a-h]|\d{{1,2}})(?:_(?:{_SCORE}))?")
 _RATER = re.compile(r"(?:annotator|rater|judge|worker|labeler|labeller|vote|label|human|reviewer)_?\d{1,2}")
 _SIDE_NAMES = {"left": "a", "right": "b", "first": "a", "second": "b"}
+_MAX_DEPTH, _MAX_COLUMNS = 4, 2000
+# An object with more fields is a table of values, not a group of columns.
+_MAX_FIELDS = 100
+_ABSENT = object()
 
 
-@lru_cache(maxsize=4096)
-def normal(name: object) -> str:
-    """`Chosen Response`, `chosenResponse` and ` chosen-response` are all `chosen_response`."""
-    return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name)).lower()).strip("_")
+def is_known(name: str, names: Collection[str] = _KNOWN) -> bool:
+    name = _own_name(name)
+    return name in names or (len(name) > 2 and bool(_SIDED_ANSWER.fullmatch(name)))
 
 
-def is_known(name: str) -> bool:
-    name = normal(name.rpartition(".")[2] if _PATH.fullmatch(name) else name)
-    return name in _KNOWN or (len(name) > 2 and bool(_SIDED_ANSWER.fullmatch(name)))
+def is_content(name: str) -> bool:
+    """Whether a column of this name holds a prompt, a response or a rubric."""
+    return is_known(name, _CONTENT)
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Whether a column of this name holds an id, an author, a label or the like, which no judge should see."""
+    if _SIDED_ANSWER.fullmatch(name := _own_name(name)):
+        return False
+    return name in _OF_THE_ROW or any(pattern.fullmatch(name) for pattern in (_BOOKKEEPING, _SIDED_SCORE, _RATER))
+
+
+def _own_name(key: str) -> str:
+    return normal(key.rpartition(".")[2] if _PATH.fullmatch(key) else key)
 
 
 @dataclass
@@ -122,19 +150,44 @@ class Columns:
     def named(self, record: RawRow, name: str) -> Any:
         return record[self.names[name]] if name in self.names else None
 
+    def filled(self, record: RawRow, *names: str) -> Any:
+        """The first of these columns that is not blank."""
+        cells = (record[self.names[name]] for name in names if name in self.names)
+        return next((cell for cell in cells if not is_blank(cell)), None)
+
+    def unshown(self, keys: Iterable[str], responses: Iterable[str]) -> list[str]:
+        """Those of a row's `keys` that reach no judge, less the fields inside them."""
+        shown = {
+            *responses,
+            *self.context,
+            *self.chats,
+            *(key for role in _SHOWN_ROLES for key in self.roles.get(role, ())),
+        }
+        read = {
+            key for role in ("label", "scores", "ranks", "turn", "id", "source") for key in self.roles.get(role, ())
+        }
+        found = [key for key in keys if not _overlaps(key, shown) and not _overlaps(key, read)]
+        return [key for key in found if key.rpartition(".")[0] not in found]
+
     def unused(self) -> list[str]:
         used = {*(key for keys in self.roles.values() for key in keys), *self.sides.values(), *self.context}
         return [key for key in dict.fromkeys(self.names.values()) if not _overlaps(key, used)][::-1]
 
 
-def find_columns(keys: Iterable[str], mapping: Mapping[str, str]) -> Columns:
+def find_columns(keys: Iterable[str], mapping: Mapping[str, str], optional: Collection[str] = ()) -> Columns:
+    """A row may lack the columns that `mapping` names for the `optional` roles, as rows of JSON often do."""
     columns = Columns(_names(list(keys)), frozenset(mapping))
-    mapped = {role: _look_up(name, columns.names) for role, name in mapping.items() if name}
+    mapped = {
+        role: _look_up(name, columns.names)
+        for role, name in mapping.items()
+        if name and not (role in optional and columns.names.keys().isdisjoint(map(normal, (name, *name.split("+")))))
+    }
     taken = {key for keys in mapped.values() for key in keys}
     free = {name: key for name, key in columns.names.items() if key not in taken}
     for role, synonyms in _SYNONYMS.items():
         if role not in mapping and (found := [free[name] for name in synonyms if name in free]):
-            columns.roles[role] = (_outermost(found, may_be_group=role in ("prompt", "label")),)
+            is_request = found[0] == free.get("responses_create_params")
+            columns.roles[role] = (_outermost(found, may_be_group=role in ("prompt", "label") and not is_request),)
     roles = columns.roles
     # `input` and `context` always add to an instruction. Beside a whole prompt they may only repeat a part of it.
     asked = normal(str(roles["prompt"][0]).rpartition(".")[2]) if "prompt" in roles else ""
@@ -162,6 +215,9 @@ def find_columns(keys: Iterable[str], mapping: Mapping[str, str]) -> Columns:
         columns.raters = list(roles.pop("label"))
     if mapped.keys() & {"a", "b", "responses", "response"}:
         roles.pop("chosen", None)
+    if "response" in mapped and not mapped.keys() & {"a", "b", "responses"}:
+        columns.sides, columns.side_scores = {}, []
+        roles.pop("responses", None)
     _find_context(columns, free, mapping)
     return columns
 
@@ -249,3 +305,40 @@ def _find_sides(columns: Columns, free: dict[str, str]) -> None:
 def _letter(key: str) -> str:
     match = _SIDED_ANSWER.fullmatch(normal(key))
     return _SIDE_NAMES.get(match[2], match[2]) if match and match[2].isalpha() else ""
+
+
+def flattened(record: RawRow, paths: Iterable[str] = ()) -> RawRow:
+    """`record` with a column for each field of its objects, and for each of the `paths` that leads somewhere."""
+    flat, level = dict(record), record
+    for _ in range(_MAX_DEPTH):
+        objects = [
+            (key, value) for key, value in level.items() if isinstance(value, dict) and len(value) <= _MAX_FIELDS
+        ]
+        level = {f"{key}.{name}": value for key, fields in objects for name, value in fields.items()}
+        if not level or len(flat) + len(level) > _MAX_COLUMNS:
+            break
+        flat |= {key: value for key, value in level.items() if key not in flat}
+    for path in paths:
+        if path not in flat and (value := _follow(record, path.split("."))) is not _ABSENT:
+            flat[path] = value
+    return flat
+
+
+def _follow(value: Any, steps: Sequence[str]) -> Any:
+    """A number picks from a list, and a name is looked for in each of its items."""
+    if not steps:
+        return value
+    value, step = unpack(value), steps[0]
+    if isinstance(value, dict):
+        key = step if step in value else next((key for key in value if normal(key) == normal(step)), _ABSENT)
+        return _ABSENT if key is _ABSENT else _follow(value[key], steps[1:])
+    if not isinstance(value, list):
+        return _ABSENT
+    if step.removeprefix("-").isdecimal():
+        return _follow(value[int(step)], steps[1:]) if -len(value) <= int(step) < len(value) else _ABSENT
+    found = [_follow(item, steps) for item in value]
+    if found and all(item is _ABSENT for item in found):
+        return _ABSENT
+    # A gap stays, so that scores keep their places beside the responses.
+    found = [None if item is _ABSENT else item for item in found]
+    return [inner for item in found for inner in (item if isinstance(item, list) else [item])]

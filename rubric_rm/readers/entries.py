@@ -14,8 +14,8 @@ from rubric_rm.core.pair import Message, Pair, Prompt
 from rubric_rm.readers.assembly import build_pair, checked, join_turns, prompt_of
 from rubric_rm.readers.columns import Columns, find_columns, normal
 from rubric_rm.readers.context import with_context
-from rubric_rm.readers.layouts import responses_of
 from rubric_rm.readers.nested import flattened
+from rubric_rm.readers.old_layouts import responses_of
 from rubric_rm.readers.pictures import has_image_parts, row_images, with_images
 from rubric_rm.readers.row_rubrics import rubric_cell
 from rubric_rm.readers.rows import RawRow, Rejection, Unusable, is_blank

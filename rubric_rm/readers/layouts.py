@@ -1,63 +1,105 @@
-"""Recognise a row's layout by its shape, and read the comparisons that it holds."""
+"""Recognise a row's layout by its columns, and find its responses and which of them it prefers."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import combinations
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from rubric_rm.core.pair import Pair, Verdict
-from rubric_rm.readers.assembly import build_pair, join_turns, parted, prompt_of, says
-from rubric_rm.readers.columns import Columns, find_columns, normal
-from rubric_rm.readers.labels.cells import labels_of, names_of
-from rubric_rm.readers.labels.numbers import number, reads_two_ways
-from rubric_rm.readers.labels.votes import TIE, Names, Scale, Vote, majority, read_place, read_vote
-from rubric_rm.readers.processed import shown_sides, stated_label
-from rubric_rm.readers.rows import RawRow, Unusable, is_blank
-from rubric_rm.readers.turns import Messages, to_turns, unpack
+from rubric_rm.core.episode import Episode, Message
+from rubric_rm.core.messages import read_cell, unpack
+from rubric_rm.core.pair import Verdict
+from rubric_rm.formats.render import recover_pair
+from rubric_rm.readers.columns import Columns, find_columns
+from rubric_rm.readers.conversations import prompt_of
+from rubric_rm.readers.rows import RawRow, Unusable, is_blank, normal, number, open_mark
+from rubric_rm.readers.votes import TIE, Names, Scale, Vote, labels_of, majority, names_of, read_vote
 
 MAX_RESPONSES = 64
 _MAGNITUDES = {1.0: 1.0, 3.0: 0.8, 10.0: 0.5}
 _SEPARATORS = "One such as 1,200 needs SOURCE::decimal=point or comma."
 _VERL_LABEL = "reward_model_ground_truth"
 
-# A pair and its weight, or why this one comparison of the row is of no use.
-Parsed = tuple[Pair, float] | Unusable
+# How Rubric-RM and RM-R1 write a pair into a judge's prompt.
+_NAME = r"(?:Assistant|Chatbot|Chabot)"
+_QUESTION = re.compile(r"\[(?:Client|User) Question\]\n")
+_OPENING = re.compile(
+    rf"\[The (?:Start of {_NAME} ([AB])'s (?:Response|Answer)"
+    rf"|(?:following is the|Start of the) [Cc]onversation between {_NAME} ([AB]) and the (?:[Uu]ser|Client))\]:?"
+)
+_CLOSING = re.compile(rf"\[The End of (?:the Conversation between )?{_NAME} [AB][^\]\n]{{0,30}}\]")
+# RM-R1's builder spells the name "Chabot" only when A wins. Reading it as a role removes that leak.
+_SPEAKER = re.compile(rf"(?:\A\s*|\n)(User|Client|System|{_NAME} [AB]): ?")
+_VERDICT = re.compile(r"\[\[([AB])\]\]")
+
+# `pointed`: `chosen` and `rejected` each name a response. `rated`: each row has one response and its score. In the last
+# three the pair is already a judge's prompt: here, where its parts are kept too, or by Rubric-RM, or for verl.
+Kind = Literal["unlabelled", "chosen", "pointed", "battle", "list", "rated", "prepared", "processed", "verl"]
 ToNumber = Callable[[Any], float | None]
+
+
+class Preference(NamedTuple):
+    """Two of a row's responses by their places, which of them is better, and how much that should count."""
+
+    a: int
+    b: int
+    winner: Verdict
+    weight: float = 1.0
+
+
+# For each comparison in a row: its result, or why it has none.
+Outcomes = Sequence[Preference | Unusable]
 
 
 @dataclass
 class Layout:
-    """How to read the rows that have one set of columns. `read` is None where each row holds one rated response.
+    """How to read the rows that have one set of columns. `kind` is None where no preference is read.
 
-    The columns settle `read` in most cases. The rest is settled by a look at the whole source.
+    `problem` says why these rows are of no use. The columns settle that, and a look at the whole source the rest.
     """
 
     columns: Columns
-    read: Callable[[Layout, RawRow], Sequence[Parsed]] | None
+    kind: Kind | None = None
+    problem: Unusable | None = None
     scale: Scale = field(default_factory=Scale)
-    all_pairs: bool = True
     first_turn: int = 1
     # Finding the decimal mark takes a pass over the file, so it waits for a score that needs it.
     decimal: Callable[[], str | None] = field(default=lambda: None)
-    is_settled: bool = False
+    # The columns that reach no judge and have not been named yet, each with whether it is only bookkeeping.
+    unshown: dict[str, bool] | None = None
 
     def score(self, value: Any) -> float | None:
-        return number(value, self.decimal() if reads_two_ways(value) else None)
+        return number(value, self.decimal() if open_mark(value) else None)
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        """The roles that hold the responses, where those do not stand side by side."""
+        columns = self.columns
+        is_listed = bool(columns.sides) or "responses" in columns
+        if self.kind in ("chosen", "prepared") or ("chosen" in columns and "rejected" in columns and not is_listed):
+            return "chosen", "rejected"
+        return () if columns.sides else ("responses",) if is_listed else ("response",) * ("response" in columns)
+
+    @property
+    def response_columns(self) -> list[str]:
+        roles = self.roles or ("a", "b")
+        keys = [key for role in roles for key in self.columns.roles.get(role, ())]
+        return keys if self.roles else [*keys, *self.columns.sides.values()]
 
     def describe(self) -> str:
         """Which response wins, where no label has to be interpreted."""
         columns = self.columns
         named = {role: "+".join(map(repr, keys)) for role, keys in columns.roles.items()}
-        if self.read is chosen_and_rejected:
+        if self.kind == "chosen":
             return f"{named['chosen']} wins over {named['rejected']}."
-        if self.read is battle:
+        if self.kind == "battle":
             return f"Of {' and '.join(map(repr, columns.sides.values()))}, the one that is marked wins."
-        if self.read is None:
+        if self.kind == "rated":
             return f"The lower {named['ranks']} wins." if _by_rank(columns) else f"The higher {named['score']} wins."
-        if self.read is not rated_list:
+        if self.kind != "list":
             return "The stored verdict names the winner."
         if columns.side_scores:
             return f"The higher of {' and '.join(map(repr, columns.side_scores))} wins."
@@ -70,29 +112,29 @@ class Layout:
         return f"In {named.get('responses')}, the higher score wins, or else the lower rank or the earlier place."
 
 
-def recognise(columns: Columns) -> Layout:
+def recognise(columns: Columns) -> Kind:
     if "context_messages" in columns.names and "winner" in columns.names:
         columns.context, columns.chats = [], []
-        return Layout(columns, _prepared if {"prompt", "chosen", "rejected"} <= columns.names.keys() else _processed)
+        return "prepared" if {"prompt", "chosen", "rejected"} <= columns.names.keys() else "processed"
     if "chosen" in columns and "rejected" in columns:
-        return Layout(columns, chosen_and_rejected)
+        return "chosen"
     is_rated = bool(columns.side_scores or columns.raters or _one_hot(columns) or "responses" in columns)
     if _VERL_LABEL in columns.names and "label" not in columns and not is_rated:
         if len(columns.sides) == 2:
             columns.roles["label"] = (columns.names[_VERL_LABEL],)
         elif not columns.sides and "prompt" in columns and "response" not in columns:
             columns.context, columns.chats = [], []
-            return Layout(columns, _verl_processed)
+            return "verl"
     if len(columns.sides) == 2 and ("label" in columns or columns.raters or _one_hot(columns)):
-        return Layout(columns, battle)
+        return "battle"
     if "responses" in columns and not columns.side_scores:
         columns.sides = {}
     if columns.side_scores or "responses" in columns or (columns.sides and "label" in columns):
-        return Layout(columns, rated_list)
+        return "list"
     if columns.sides:
         raise Unusable("missing_label", "No column says which response is better. Name it with --column label=NAME.")
     if "response" in columns and "prompt" in columns and ("score" in columns or "ranks" in columns):
-        return Layout(columns, None)
+        return "rated"
     if ("chosen" in columns) != ("rejected" in columns):
         absent = "rejected" if "chosen" in columns else "chosen"
         raise Unusable("unpaired", f"The data is unpaired: there is no {absent} response. Try --column {absent}=NAME.")
@@ -105,10 +147,133 @@ def recognise(columns: Columns) -> Layout:
     )
 
 
-def _weight(record: RawRow, layout: Layout) -> float:
+def _one_hot(columns: Columns) -> list[str]:
+    letters = list(columns.sides) if len(columns.sides) == 2 and "".join(columns.sides).isalpha() else ["a", "b"]
+    for stem in ("winner_model_", "winner_"):
+        if all(stem + letter in columns.names for letter in letters):
+            return [stem + letter for letter in letters]
+    return []
+
+
+def listed_responses(row: RawRow, columns: Columns) -> list[Any]:
+    """The responses that stand side by side, in a list, or under their systems' names."""
+    if "a" in columns and "b" in columns:
+        return [columns.get(row, "a"), columns.get(row, "b")]
+    if columns.sides:
+        return [row[key] for key in columns.sides.values()]
+    if not isinstance(responses := unpack(columns.get(row, "responses")), list | dict):
+        raise Unusable("malformed", f"The responses are {responses!r:.60}, not a list.")
+    return list(responses.values()) if isinstance(responses, dict) else responses
+
+
+def cells_of(layout: Layout, row: RawRow) -> list[Any]:
+    """Each response as it is stored. There is none where the conversation ends with it."""
+    columns, roles = layout.columns, layout.roles
+    if roles == ("responses",) or (columns.sides and not roles):
+        return listed_responses(row, columns)
+    cells = [columns.get(row, role) for role in roles]
+    if len(cells) < 2 or not any(map(_is_texts, cells)):
+        return cells
+    return [cell for side in cells for cell in (side if _is_texts(side) else [side])]
+
+
+def exchange_of(layout: Layout, row: RawRow, cells: Sequence[Any]) -> tuple[Episode, Sequence[Any]]:
+    """The row's prompt, and its `cells` as responses to it."""
     columns = layout.columns
-    value = columns.get(record, "margin")
-    if value is None or is_blank(value):
+    if layout.kind in ("processed", "verl"):
+        return _shown_sides(
+            columns.named(row, "context_messages") if layout.kind == "processed" else columns.get(row, "prompt")
+        )
+    if layout.kind == "prepared":
+        cells = [columns.named(row, name) for name in ("chosen", "rejected")]
+        return read_cell(columns.named(row, "prompt"), "user"), cells[:: -1 if _stored_vote(layout, row)[0] else 1]
+    if len(cells) > 1 and _is_texts(asked := unpack(columns.get(row, "prompt"))):
+        answers = list(map(unpack, cells))
+        if all(isinstance(side, list) and all(isinstance(text, str | None) for text in side) for side in answers):
+            # Parallel lists: the user's turns, and each side's answers to them.
+            if any(len(side) < len(asked) or any(map(is_blank, side)) for side in answers):
+                raise Unusable("empty_response", "A turn has no answer.")
+            if all(len(side) == len(asked) for side in answers):
+                return (), [list(map(list, zip(asked, side, strict=True))) for side in answers]
+    prompt = prompt_of(row, columns)
+    if _VERL_LABEL in columns.names and len(cells) == 2:
+        # verl's `prompt` is for the model in training. Where that is a judge, the question stands beside the responses.
+        asking = (key for key in columns.context if normal(key).endswith(("question", "query", "instruction")))
+        question, shown = next(asking, columns.names.get("extra_info_prompt")), "\n".join(text for _, text in prompt)
+        if question and all(isinstance(cell, str) and cell.strip() in shown for cell in cells):
+            return prompt_of(row, replace(columns, roles={**columns.roles, "prompt": (question,)})), cells
+    return prompt, cells
+
+
+def _is_texts(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], str)
+
+
+def outcomes_of(layout: Layout, row: RawRow, cells: Sequence[Any], all_pairs: bool) -> Outcomes:
+    """What the row says of its responses. Raises `Unusable` where it decides nothing at all."""
+    columns = layout.columns
+    if layout.kind == "chosen":
+        return _chosen(layout, row, len(cells), all_pairs)
+    if layout.kind == "list":
+        return compare(_rated_list(layout, row, cells), all_pairs)
+    if layout.kind == "pointed":
+        names = names_of(row, columns, len(cells))
+        good, bad = (read_vote(columns.get(row, role), layout.scale, names)[0] for role in ("chosen", "rejected"))
+        if good is None or bad is None or good == bad:
+            raise Unusable("tie", "The chosen and the rejected response are tied, or are the same one.")
+        return [Preference(min(good, bad), max(good, bad), "A" if good < bad else "B", _weight(row, layout))]
+    if layout.kind == "verl":
+        _shown_sides(columns.get(row, "prompt"))  # in a policy's own prompts, the ground truth is no preference
+    if layout.kind != "battle":
+        place, weight = _stored_vote(layout, row)
+    elif "label" in columns or columns.raters:
+        place, weight = _voted(layout, row, cells)
+    else:
+        marks = [number(columns.named(row, name)) for name in _one_hot(columns)]
+        if marks == [None, None]:
+            raise Unusable("missing_label", "The label is blank.")
+        first, second = (mark or 0 for mark in marks)
+        place, weight = TIE if first == second else (int(first < second), 1.0)
+    if place is None:
+        raise Unusable("tie", "The label is a tie.")
+    return [Preference(0, 1, "B" if place else "A", weight * (_weight(row, layout) if layout.kind == "battle" else 1))]
+
+
+def _chosen(layout: Layout, row: RawRow, count: int, all_pairs: bool) -> Outcomes:
+    columns = layout.columns
+    if "score_chosen" in columns:
+        high, low = (layout.score(columns.get(row, role)) for role in ("score_chosen", "score_rejected"))
+        if high is not None and high == low:
+            raise Unusable("tie", f"Both responses score {high:g}.")
+        if high is not None and low is not None and high < low:
+            raise Unusable("scores_disagree", f"The chosen response scores {high:g}, and the rejected one {low:g}.")
+    weight = _weight(row, layout)
+    if count == 2:
+        return [Preference(0, 1, "A", weight)]
+    good = len(chosen) if _is_texts(chosen := columns.get(row, "chosen")) else 1
+    outcomes = compare([1.0] * good + [0.0] * (count - good), all_pairs)
+    return [outcome for outcome in outcomes if isinstance(outcome, Preference)]
+
+
+def _voted(layout: Layout, row: RawRow, cells: Sequence[Any]) -> Vote:
+    names = names_of(row, layout.columns, len(cells))
+    return majority([_vote(label, layout.scale, names, cells) for label in labels_of(row, layout.columns)])
+
+
+def _vote(label: Any, scale: Scale, names: Names, cells: Sequence[Any]) -> Vote:
+    """A label that names no response may be a copy of the best."""
+    try:
+        return read_vote(label, scale, names)
+    except Unusable:
+        if number(label) is not None or cells.count(label) != 1:
+            raise
+        return cells.index(label), 1.0
+
+
+def _weight(row: RawRow, layout: Layout) -> float:
+    columns = layout.columns
+    value = columns.get(row, "margin")
+    if is_blank(value):
         return 1.0
     amount = layout.score(value)
     if amount is not None and normal(columns.roles["margin"][0]).endswith("magnitude"):
@@ -121,149 +286,43 @@ def _weight(record: RawRow, layout: Layout) -> float:
     return amount
 
 
-def chosen_and_rejected(layout: Layout, record: RawRow) -> Sequence[Parsed]:
-    columns = layout.columns
-    if "score_chosen" in columns:
-        high, low = (layout.score(columns.get(record, role)) for role in ("score_chosen", "score_rejected"))
-        if high is not None and high == low:
-            raise Unusable("tie", f"Both responses score {high:g}.")
-        if high is not None and low is not None and high < low:
-            raise Unusable("scores_disagree", f"The chosen response scores {high:g}, and the rejected one {low:g}.")
-    chosen, rejected = columns.get(record, "chosen"), columns.get(record, "rejected")
-    weight = _weight(record, layout)
-    if not (_is_texts(chosen) or _is_texts(rejected)):
-        return [(_pair(record, columns, chosen, rejected, "A"), weight)]
-    good, bad = (side if _is_texts(side) else [side] for side in (chosen, rejected))
-    scores = [1.0] * len(good) + [0.0] * len(bad)
-    return compare(prompt_of(record, columns), good + bad, scores, layout.all_pairs, count_ties=False)
-
-
-def pointed_at(layout: Layout, record: RawRow) -> Sequence[Parsed]:
-    """`chosen` and `rejected` each name one of the row's responses."""
-    columns = layout.columns
-    responses = responses_of(record, columns)
-    names = names_of(record, columns, len(responses))
-    good, bad = (read_place(columns.get(record, role), layout.scale, names) for role in ("chosen", "rejected"))
-    if good is None or bad is None or good == bad:
-        raise Unusable("tie", "The chosen and the rejected response are tied, or are the same one.")
-    a, b = (responses[place] for place in sorted((good, bad)))
-    return [(_pair(record, columns, a, b, "A" if good < bad else "B"), _weight(record, layout))]
-
-
-def _pair(record: RawRow, columns: Columns, a: Any, b: Any, winner: Verdict) -> Pair:
-    asked = unpack(columns.get(record, "prompt"))
-    if _is_texts(asked):
-        answers = [unpack(side) for side in (a, b)]
-        if all(isinstance(side, list) and all(isinstance(text, str | None) for text in side) for side in answers):
-            # Parallel lists: the user's turns, and each side's answers to them.
-            if any(len(side) < len(asked) or any(map(is_blank, side)) for side in answers):
-                raise Unusable("empty_response", "A turn has no answer.")
-            if all(len(side) == len(asked) for side in answers):
-                a, b = (to_turns(list(map(list, zip(asked, side, strict=True))), "user") for side in answers)
-                return join_turns((), a, b, winner)
-    return build_pair(prompt_of(record, columns), a, b, winner)
-
-
-def _is_texts(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], str)
-
-
-def _one_hot(columns: Columns) -> list[str]:
-    letters = list(columns.sides) if len(columns.sides) == 2 and "".join(columns.sides).isalpha() else ["a", "b"]
-    for stem in ("winner_model_", "winner_"):
-        if all(stem + letter in columns.names for letter in letters):
-            return [stem + letter for letter in letters]
-    return []
-
-
-def responses_of(record: RawRow, columns: Columns) -> list[Any]:
-    if "a" in columns and "b" in columns:
-        return [columns.get(record, "a"), columns.get(record, "b")]
-    if columns.sides:
-        return [record[key] for key in columns.sides.values()]
-    if not isinstance(responses := unpack(columns.get(record, "responses")), list):
-        raise Unusable("malformed", f"The responses are {responses!r:.60}, not a list.")
-    return responses
-
-
-def battle(layout: Layout, record: RawRow) -> Sequence[Parsed]:
-    columns = layout.columns
-    a, b = responses_of(record, columns)
-    vote: Vote
-    if "label" in columns or columns.raters:
-        names = names_of(record, columns, 2)
-        vote = majority([_vote(label, layout.scale, names, (a, b)) for label in labels_of(record, columns)])
-    else:
-        first, second = (number(columns.named(record, name)) or 0 for name in _one_hot(columns))
-        vote = TIE if first == second else ("A" if first > second else "B", 1.0)
-    winner, weight = vote
-    if winner == "tie":
-        raise Unusable("tie", "The label is a tie.")
-    if _VERL_LABEL in columns.names:
-        columns = _without_judge_prompt(record, columns, (a, b))
-    return [(_pair(record, columns, a, b, winner), weight * _weight(record, layout))]
-
-
-def _vote(label: Any, scale: Scale, names: Names, responses: tuple[Any, Any]) -> Vote:
-    """A label that names no side may be a copy of the better response."""
-    try:
-        return read_vote(label, scale, names)
-    except Unusable:
-        if is_blank(label) or number(label) is not None or responses.count(label) != 1:
-            raise
-        return "B" if responses.index(label) else "A", 1.0
-
-
-def _without_judge_prompt(record: RawRow, columns: Columns, responses: Sequence[Any]) -> Columns:
-    """verl's `prompt` is for the model in training. Where that is a judge, the question stands beside the responses."""
-    prompt = prompt_of(record, columns)
-    question = next(
-        (key for key in columns.context if normal(key).endswith(("question", "query", "instruction"))), None
-    )
-    question = question or columns.names.get("extra_info_prompt")
-    if question and all(isinstance(response, str) and says(prompt, response) for response in responses):
-        return replace(columns, roles={**columns.roles, "prompt": (question,)})
-    return columns
-
-
-def rated_list(layout: Layout, record: RawRow) -> Sequence[Parsed]:
-    columns = layout.columns
-    responses = responses_of(record, columns)
-    scores = list_scores(record, columns, responses, layout.score)
-    if scores is None and "label" not in columns:
+def _rated_list(layout: Layout, row: RawRow, cells: Sequence[Any]) -> list[float | None]:
+    if (scores := list_scores(row, layout.columns, cells, layout.score)) is not None:
+        return scores
+    if "label" not in layout.columns:
         raise Unusable(
             "missing_label",
             "The responses have no scores or ranks. Name them with --column scores=NAME (higher is better) or "
             "--column ranks=NAME (each response's place, lower is better).",
         )
-    if scores is None:
-        best = read_place(columns.get(record, "label"), layout.scale, names_of(record, columns, len(responses)))
-        if best is None:
-            raise Unusable("tie", "The label is a tie.")
-        scores = [float(place == best) for place in range(len(responses))]
-    return compare(prompt_of(record, columns), responses, scores, layout.all_pairs)
+    if (best := _voted(layout, row, cells)[0]) is None:
+        raise Unusable("tie", "The label is a tie.")
+    return [float(place == best) for place in range(len(cells))]
 
 
 def _by_rank(columns: Columns) -> bool:
     return "ranks" in columns and normal(columns.roles.get("score", ("label",))[0]) == "label"
 
 
-def score_of(record: RawRow, columns: Columns, to_number: ToNumber) -> float | None:
+def score_of(row: RawRow, columns: Columns, to_number: ToNumber) -> float | None:
     """One response's score. A rank counts downwards, and yields only to a score that is not a bare label."""
     if _by_rank(columns):
-        rank = to_number(columns.get(record, "ranks"))
+        rank = to_number(columns.get(row, "ranks"))
         return None if rank is None else -rank
-    return to_number(columns.get(record, "score"))
+    return to_number(columns.get(row, "score"))
 
 
 def list_scores(
-    record: RawRow, columns: Columns, responses: list[Any], to_number: ToNumber
+    row: RawRow, columns: Columns, responses: Sequence[Any], to_number: ToNumber
 ) -> list[float | None] | None:
     """None where the row rates no response."""
     if columns.side_scores:
-        return [to_number(record[key]) for key in columns.side_scores]
+        return [to_number(row[key]) for key in columns.side_scores]
     for role, sign in (("scores", 1), ("ranks", -1)):
-        if isinstance(values := unpack(columns.get(record, role)), list):
+        values = unpack(columns.get(row, role))
+        if isinstance(values, dict) and isinstance(named := unpack(columns.get(row, "responses")), dict):
+            values = [values.get(name) for name in named]
+        if isinstance(values, list):
             if len(values) != len(responses):
                 raise Unusable("malformed", f"There are {len(responses)} responses and {len(values)} {role}.")
             return [None if (amount := to_number(value)) is None else sign * amount for value in values]
@@ -276,71 +335,67 @@ def list_scores(
     return None
 
 
-def score_cells(record: RawRow, columns: Columns) -> list[Any]:
+def score_cells(row: RawRow, columns: Columns) -> list[Any]:
     """Every cell of the row that may be read as a score or a weight."""
-    cells = [columns.get(record, role) for role in ("score", "score_chosen", "score_rejected", "margin", "ranks")]
-    cells += [record[key] for key in columns.side_scores]
-    if isinstance(responses := unpack(columns.get(record, "responses")), list):
-        with suppress(Unusable):
-            list_scores(record, columns, responses, cells.append)
+    cells = [columns.get(row, role) for role in ("score", "score_chosen", "score_rejected", "margin", "ranks")]
+    with suppress(Unusable):
+        list_scores(row, columns, listed_responses(row, columns), cells.append)
     return cells
 
 
-def compare(
-    prompt: Messages, responses: Sequence[Any], scores: Sequence[float | None], all_pairs: bool, count_ties: bool = True
-) -> list[Parsed]:
+def compare(scores: Sequence[float | None], all_pairs: bool) -> Outcomes:
     """Every two scored responses, or only the best against the worst."""
-    scored = [(score, response) for score, response in zip(scores, responses, strict=True) if score is not None]
-    if len(responses) < 2:
+    scored = [(score, place) for place, score in enumerate(scores) if score is not None]
+    if len(scores) < 2:
         raise Unusable("unpaired", "The data is unpaired: this prompt has no second response.")
     if len(scored) < 2:
         raise Unusable("missing_label", f"Fewer than two of the responses have a number as their score. {_SEPARATORS}")
     unscored = Unusable("missing_label", f"A response has no number as its score, so it is in no pair. {_SEPARATORS}")
-    outcomes: list[Parsed] = [unscored] * (len(responses) - len(scored))
+    outcomes: list[Preference | Unusable] = [unscored] * (len(scores) - len(scored))
     if not all_pairs:
         scored = [max(scored, key=lambda item: item[0]), min(scored, key=lambda item: item[0])]
     elif len(scored) > MAX_RESPONSES:
         detail = f"The prompt has {len(scored)} responses, over the limit of {MAX_RESPONSES}. Pass --best-and-worst."
         raise Unusable("too_many_responses", detail)
     for (first, a), (second, b) in combinations(scored, 2):
-        try:
-            if first != second:
-                outcomes.append((build_pair(prompt, a, b, "A" if first > second else "B"), 1.0))
-            elif count_ties:
-                outcomes.append(Unusable("tie", f"Two responses both score {first:g}."))
-        except Unusable as problem:
-            outcomes.append(problem)
+        tie = Unusable("tie", f"Two responses both score {first:g}.") if first == second else None
+        outcomes.append(tie or Preference(a, b, "A" if first > second else "B"))
     return outcomes
 
 
-def _stored_vote(layout: Layout, record: RawRow, column: str = "winner") -> tuple[Any, float]:
-    label, weight = layout.columns.named(record, column), 1.0
-    for value in (label, layout.columns.named(record, "weighted_winner")):
+def _stored_vote(layout: Layout, row: RawRow) -> Vote:
+    """`winner` may hold a weight beside the label, or an SFT target that ends with its verdict."""
+    label, weight = layout.columns.named(row, _VERL_LABEL if layout.kind == "verl" else "winner"), 1.0
+    for value in (label, layout.columns.named(row, "weighted_winner")):
         if isinstance(both := unpack(value), list) and len(both) == 2 and isinstance(both[0], str):
             label, weight = both[0], number(both[1]) or 1.0
             break
-    winner, _ = read_vote(stated_label(label), layout.scale)
-    if winner == "tie":
-        raise Unusable("tie", "The label is a tie.")
-    return winner, weight
+    if isinstance(label, list | dict):
+        label = "".join(turn.content for turn in read_cell(label, "assistant"))
+    verdicts = _VERDICT.findall(label) if isinstance(label, str) else []
+    return read_vote(verdicts[-1] if verdicts else label, layout.scale, ((), ()))[0], weight
 
 
-def _prepared(layout: Layout, record: RawRow) -> Sequence[Parsed]:
-    winner, weight = _stored_vote(layout, record)
-    prompt, chosen, rejected = (layout.columns.named(record, name) for name in ("prompt", "chosen", "rejected"))
-    a, b = (chosen, rejected) if winner == "A" else (rejected, chosen)
-    return [(parted(to_turns(prompt, "user"), to_turns(a, "assistant"), to_turns(b, "assistant"), winner), weight)]
+def _shown_sides(context: Any) -> tuple[Episode, list[Any]]:
+    """The shared turns in a judge's prompt, if they are shown apart, and sides A and B."""
+    text = next((turn.content for turn in reversed(read_cell(context, "user")) if turn.role == "user"), "")
+    openings = list(_OPENING.finditer(text))
+    if [opening[1] or opening[2] for opening in openings] == ["A", "B"]:
+        first, second = openings
+        a, b = (_CLOSING.split(body)[0] for body in (text[first.end() : second.start()], text[second.end() :]))
+        if first[2]:
+            return (), [_transcript(a), _transcript(b)]
+        return read_cell(_QUESTION.split(text[: first.start()], maxsplit=1)[-1].strip(), "user"), [a.strip(), b.strip()]
+    if pair := recover_pair(text):
+        return pair.conversation, [pair.a, pair.b]
+    raise Unusable(
+        "unpaired", "The data is unpaired: the judge's prompt does not show two responses in a known layout."
+    )
 
 
-def _processed(layout: Layout, record: RawRow) -> Sequence[Parsed]:
-    winner, weight = _stored_vote(layout, record)
-    return [(join_turns(*shown_sides(layout.columns.named(record, "context_messages")), winner), weight)]
-
-
-def _verl_processed(layout: Layout, record: RawRow) -> Sequence[Parsed]:
-    try:
-        sides = shown_sides(layout.columns.get(record, "prompt"))
-    except Unusable:
-        raise Unusable("unpaired", "The data is unpaired: verl's `prompt` shows no two responses.") from None
-    winner, weight = _stored_vote(layout, record, _VERL_LABEL)
-    return [(join_turns(*sides, winner), weight)]
+def _transcript(text: str) -> Episode:
+    _, *parts = _SPEAKER.split(text)
+    roles = {"User": "user", "Client": "user", "System": "system"}
+    return tuple(
+        Message(roles.get(who, "assistant"), said.strip()) for who, said in zip(parts[::2], parts[1::2], strict=True)
+    )

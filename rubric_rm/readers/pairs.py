@@ -14,7 +14,7 @@ from rubric_rm.core.rubric import is_empty, rubric_text
 from rubric_rm.readers.assembly import prompt_of
 from rubric_rm.readers.context import up_to_turn, with_context
 from rubric_rm.readers.labels.numbers import number
-from rubric_rm.readers.layouts import Layout, Parsed, battle, compare, score_of
+from rubric_rm.readers.old_layouts import Layout, Parsed, battle, compare, score_of
 from rubric_rm.readers.pictures import has_image_parts, row_images, with_images
 from rubric_rm.readers.readings import HEAD_ROWS, Readings, Recognised
 from rubric_rm.readers.row_rubrics import RowRubrics

@@ -16,7 +16,8 @@ from rubric_rm.readers.labels.evidence import Evidence, Example
 from rubric_rm.readers.labels.inference import Inference, Undecided, label_columns
 from rubric_rm.readers.labels.numbers import DECIMAL_MARKS, Separators, number
 from rubric_rm.readers.labels.votes import Scale, gist, named_place, parse_scale, read_place, side_word
-from rubric_rm.readers.layouts import (
+from rubric_rm.readers.nested import flattened
+from rubric_rm.readers.old_layouts import (
     Layout,
     battle,
     chosen_and_rejected,
@@ -27,7 +28,6 @@ from rubric_rm.readers.layouts import (
     responses_of,
     score_cells,
 )
-from rubric_rm.readers.nested import flattened
 from rubric_rm.readers.rows import RawRow, Rejection, Unusable, is_blank
 from rubric_rm.readers.sources import Part
 from rubric_rm.readers.spec import Source

@@ -1,10 +1,16 @@
-"""What reading yields: a labelled pair, or the reason why a row gave none."""
+"""What reading yields, its limits, and cells as people type them."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+import re
+import unicodedata
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
+from rubric_rm.core.images import BadImage
+from rubric_rm.core.messages import BadMessage
 from rubric_rm.core.pair import Pair, Verdict
 
 # About half a million tokens: beyond any judge's context, and small enough to hold a batch of in memory.
@@ -20,18 +26,18 @@ TOO_MANY_VALUES = f"The row holds more than the limit of {MAX_ROW_VALUES:,} valu
 MAX_BLANK_ROWS = 1_100_000
 TOO_MANY_BLANKS = f"Over {MAX_BLANK_ROWS:,} rows in a run are blank. Remove them."
 
+# In the order in which an evaluation prefers them.
+HELD_OUT = ("test", "test_prefs", "heldout", "holdout", "validation", "valid", "val", "dev", "eval")
+SPLIT_NAMES = ("train", *HELD_OUT)
 
-def count_values(text: str) -> int:
-    """An upper bound on the number of values in `text`, if it is JSON."""
-    return text.count(",") + text.count("{") + text.count("[")
+DECIMAL_MARKS = {"point": ".", "comma": ","}
+_TRUTH = {"true": 1.0, "yes": 1.0, "y": 1.0, "false": 0.0, "no": 0.0, "n": 0.0}
+# The mark before exactly three digits may be a decimal point, or may separate thousands.
+_TWO_WAYS = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
+_GROUPED = re.compile(r"([-+]?[1-9]\d{0,2}([,. '’])\d{3}(?:\2\d{3})*)(?:(?!\2)([.,])(\d+))?")
 
-
-def has_more_values(text: str) -> bool:
-    return len(text) > MAX_ROW_VALUES and count_values(text) > MAX_ROW_VALUES
-
-
-def is_blank(value: Any) -> bool:
-    return value is None or value != value or (isinstance(value, str) and not value.strip())
+RawRow = dict[str, Any]
+Placed = tuple[str, RawRow]
 
 
 @dataclass(slots=True)
@@ -53,17 +59,83 @@ class Rejection:
     place: str
     reason: str
     detail: str
+    id: str = field(default="", compare=False)
 
 
 class Unusable(Exception):
-    """Raised where a row's fault is found, and turned into a `Rejection` where its place is known.
-
-    `winner` is the label of two responses that are the same, or of which one is empty.
-    """
+    """Raised where a row's fault is found, and turned into a `Rejection` where its place is known."""
 
     def __init__(self, reason: str, detail: str, winner: Verdict | None = None) -> None:
+        super().__init__(detail)
         self.reason, self.detail, self.winner = reason, detail, winner
 
 
-RawRow = dict[str, Any]
-Placed = tuple[str, RawRow]
+# All that costs one row, and not the whole source.
+ROW_FAULTS = (Unusable, BadMessage, BadImage, RecursionError)
+
+
+def rejection(place: str, problem: Exception, id: str = "") -> Rejection:
+    if isinstance(problem, Unusable | BadMessage | BadImage):
+        return Rejection(place, problem.reason, str(problem), id)
+    return Rejection(place, "malformed", "The row is nested too deeply.", id)
+
+
+def count_values(text: str) -> int:
+    """An upper bound on the number of values in `text`, if it is JSON."""
+    return text.count(",") + text.count("{") + text.count("[")
+
+
+def has_more_values(text: str) -> bool:
+    return len(text) > MAX_ROW_VALUES and count_values(text) > MAX_ROW_VALUES
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or value != value or (isinstance(value, str) and not value.strip())
+
+
+@lru_cache(maxsize=4096)
+def normal(name: object) -> str:
+    """`Chosen Response`, `chosenResponse` and ` chosen-response` are all `chosen_response`."""
+    return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name)).lower()).strip("_")
+
+
+def valid_text(text: str) -> str:
+    """For what only describes a row, where half of a character is not worth the loss of the row."""
+    return text if text.isascii() else text.encode("utf-8", "replace").decode()
+
+
+def number(value: Any, decimal: str | None = None) -> float | None:
+    """A finite number however it was typed, with true as 1 and false as 0.
+
+    `decimal` settles 1.200 and 1,200. Without it the first is 1.2, and the second is no number.
+    """
+    try:
+        amount = float(_plain_number(value, decimal) if isinstance(value, str) and len(value) <= 80 else value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return amount if math.isfinite(amount) else None
+
+
+def is_truth(value: Any) -> bool:
+    return isinstance(value, bool) or (isinstance(value, str) and _tidy(value[:80]) in _TRUTH)
+
+
+def open_mark(value: Any) -> str | None:
+    """The mark in a number such as 1.200, which can be read in two ways."""
+    return match[1] if isinstance(value, str) and (match := _TWO_WAYS.fullmatch(_tidy(value[:80]))) else None
+
+
+@lru_cache(maxsize=4096)
+def _tidy(typed: str) -> str:
+    text = unicodedata.normalize("NFKC", typed).strip().lower().replace("−", "-")
+    return re.sub(r"^\((.+)\)$|^(.+)-$", r"-\1\2", text)
+
+
+@lru_cache(maxsize=4096)
+def _plain_number(typed: str, decimal: str | None) -> str | float:
+    text = _tidy(typed)
+    if match := _TWO_WAYS.fullmatch(text):
+        return text if decimal is None else text.replace(match[1], "." if match[1] == decimal else "")
+    if match := _GROUPED.fullmatch(text):
+        return f"{match[1].replace(match[2], '')}.{match[4] or 0}"
+    return _TRUTH.get(text, text.replace(",", "."))

@@ -1,45 +1,175 @@
-"""Files, globs, folders and hub ids to raw rows."""
+"""A source as users write it, `LOCATION` or `LOCATION::key=value,key=value`, and the files or splits that it names."""
 
 from __future__ import annotations
 
+import codecs
 import glob
+import json
+import math
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.readers.files.opening import file_splits, is_data_file, kind_by_name, read_file
-from rubric_rm.readers.files.split_names import SPLIT_NAMES
-from rubric_rm.readers.manifest import read_manifest
-from rubric_rm.readers.rows import Placed, Rejection
-from rubric_rm.readers.spec import Source, parse_source
+from rubric_rm.core.folders import check_version, damaged
+from rubric_rm.core.rubric import Pitfalls
+from rubric_rm.readers.columns import ROLES
+from rubric_rm.readers.opening import file_splits, is_data_file, kind_by_name, read_file
+from rubric_rm.readers.rows import DECIMAL_MARKS, SPLIT_NAMES, Placed, Rejection
+from rubric_rm.readers.rows import HELD_OUT as HELD_OUT
+
+TEXT_OPTIONS = ("split", "config", "revision", "encoding", "labels", "decimal", "pitfalls")
+# The record that marks a folder as a prepared dataset.
+MANIFEST_FILE, MANIFEST_VERSION = "dataset.json", 1
+_HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+")
+_NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "state.json", "config.json")
+OUTPUT_VERSION = 1
+# The output of `label`, `rubrics` or `grade` is known by its header, and only one of its files holds the rows.
+_OUTPUT_ROWS = {"labelling.json": "pairs.jsonl", "rubrics.json": "rubrics.jsonl", "grading.json": "grades.jsonl"}
+_HELD_OUT_NAME = re.compile(rf"(?<![a-z])(?:{'|'.join(HELD_OUT)}|h[eo]ld.?out)(?![a-z])|.*bench.*|llmbar")
+_PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9]\d{0,14})(?:\.\d{1,15})?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where rows come from and how to read them. `count` and `share` say how much of it goes into a mix."""
+
+    location: str
+    split: str | None = None
+    config: str | None = None
+    revision: str | None = None
+    encoding: str | None = None
+    labels: str | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)
+    count: int | None = None
+    share: float | None = None
+    max_pixels: int | None = None
+    decimal: str | None = None
+    pitfalls: Pitfalls = "faults"
+
+    @property
+    def is_local(self) -> bool:
+        return os.path.exists(self.location) or any(sign in self.location for sign in "*?[")  # noqa: PTH110
+
+    @property
+    def name(self) -> str:
+        """A name that is safe to publish: a hub id, or the end of a path or a glob."""
+        if not self.is_local:
+            return self.location
+        path = Path(self.location).resolve()
+        return path.name if path.exists() else f"{path.parent.name}/{path.name}"
 
 
 class Part(NamedTuple):
     """A file, or a split of a loaded dataset. `folders` are where the paths of its images start from."""
 
     name: str
-    read: Callable[[], Iterator[Placed | Rejection]]
+    read: Callable[..., Iterator[Placed | Rejection]]
     folders: tuple[Path, ...]
 
 
-_HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+")
-_NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "state.json", "config.json")
-OUTPUT_VERSION = 1
-# The output of `label`, `rubrics` or `grade` is known by its header, and only one of its files holds the rows.
-_OUTPUT_ROWS = {"labelling.json": "pairs.jsonl", "rubrics.json": "rubrics.jsonl", "grading.json": "grades.jsonl"}
+def parse_source(text: str | os.PathLike[str], columns: Mapping[str, str] | None = None, **options: Any) -> Source:
+    """Options written after `::` take the place of those passed here, and both take that of a folder's own."""
+    location, written = os.path.expanduser(text), ""  # noqa: PTH111
+    if "::" in location and not os.path.exists(location):  # noqa: PTH110
+        location, _, written = location.rpartition("::")
+    if not location:
+        raise RubricRMError("The source is an empty string. Give a file, a folder, a glob or a hub id.")
+    recorded = recorded_reading(location)
+    columns = {**recorded.pop("columns", {}), **(columns or {})}
+    options |= {key: value for key, value in recorded.items() if not options.get(key)}
+    for option in filter(None, written.split(",")):
+        key, equals, value = (part.strip() for part in option.partition("="))
+        if equals and key in TEXT_OPTIONS:
+            options[key] = value
+        elif equals and key in ("count", "weight", "max_pixels"):
+            options["share" if key == "weight" else key] = _amount(key, value, location)
+        elif equals and key in ROLES:
+            columns[key] = value
+        else:
+            raise RubricRMError(
+                f"{location}: {option!r} is not a source option. Write KEY=VALUE, where KEY is count, weight, "
+                f"max_pixels, {', '.join(TEXT_OPTIONS)} or a column's role ({', '.join(ROLES)})."
+            )
+    for role in columns.keys() - set(ROLES):
+        raise RubricRMError(f"--column {role}=... names no role. Use one of {', '.join(ROLES)}.")
+    source = replace(Source(location, columns=columns), **options)
+    if source.decimal not in (None, *DECIMAL_MARKS):
+        raise RubricRMError(f"{location}: decimal is {source.decimal!r}. Give {' or '.join(DECIMAL_MARKS)}.")
+    if source.pitfalls not in get_args(Pitfalls):
+        raise RubricRMError(f"--pitfalls is {source.pitfalls!r}. Give {' or '.join(get_args(Pitfalls))}.")
+    try:
+        codecs.lookup(source.encoding or "utf-8")
+    except LookupError:
+        raise RubricRMError(f"There is no encoding {source.encoding!r}. Give one such as cp1252 or gbk.") from None
+    return source
+
+
+def reading_of(source: Source) -> dict[str, Any]:
+    """What a copy of the rows with new rubrics has to be read by. A reference is shown only to those who ask for it."""
+    columns = {role: name for role, name in source.columns.items() if role not in ("rubric", "reference")}
+    return {"columns": columns, "labels": source.labels, "decimal": source.decimal}
+
+
+def recorded_reading(location: str) -> dict[str, Any]:
+    """The `reading_of` the source whose rows `rubrics` has copied to `location`."""
+    path = Path(location)
+    if not _command_in(header := (path.parent if path.name == "rubrics.jsonl" else path) / "rubrics.json"):
+        return {}
+    with damaged(header, "Run rubric-rm rubrics again, with a new --out."):
+        return dict(json.loads(header.read_bytes()).get("reading", {}))
+
+
+def _amount(key: str, value: str, location: str) -> float:
+    try:
+        amount = float(value) if key == "weight" else int(value)
+    except ValueError:
+        amount = 0
+    if not 0 < amount < math.inf:
+        kind = "number" if key == "weight" else "whole number"
+        raise RubricRMError(f"{location}: {key} is {value!r}. Give a {kind} above 0.")
+    return amount
 
 
 def read_records(source: str, *, split: str | None = None) -> Iterator[Placed]:
     """Each raw row with its place. A row that cannot be read at all is an error."""
-    for part in choose_parts(parse_source(source, split=split))[0]:
-        for item in part.read():
-            if isinstance(item, Rejection):
-                raise RubricRMError(f"{item.place}: {item.detail} Mend or remove it.")
-            yield item
+    return (_placed(item) for part in choose_parts(parse_source(source, split=split))[0] for item in part.read())
+
+
+def written_rows(location: str) -> Iterator[str]:
+    """Each row of a file as JSON text, for a policy's labels, which must reach the reward as they were written.
+
+    Numbers in JSON keep their spelling. A table's cells are text, except in a column of nothing but plain numbers.
+    """
+    parts = choose_parts(source := parse_source(location))[0]
+    rows = [_placed(item)[1] for part in parts for item in part.read(parse_float=_Spelled)]
+    for name in rows[0] if rows and kind_by_name(Path(source.location)) == "table" else ():
+        if all(_PLAIN_NUMBER.fullmatch(row[name]) and repr(json.loads(row[name])) == row[name] for row in rows):
+            for row in rows:
+                row[name] = _Spelled(row[name])
+    return map(_as_written, rows)
+
+
+class _Spelled(str):
+    """A number as its file spells it."""
+
+
+def _as_written(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{json.dumps(key)}: {_as_written(cell)}' for key, cell in value.items())}}}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_as_written, value))}]"
+    return value if isinstance(value, _Spelled) else json.dumps(value, default=str)
+
+
+def _placed(item: Placed | Rejection) -> Placed:
+    if isinstance(item, Rejection):
+        raise RubricRMError(f"{item.place}: {item.detail} Mend or remove it.")
+    return item
 
 
 def list_splits(source: str) -> list[str]:
@@ -132,13 +262,40 @@ def output_rows(folder: Path) -> Path | None:
 
 def _command_in(header: Path) -> str | None:
     """None where there is no such file, or the user's own data has its name."""
-    if not header.is_file():
+    if not os.path.isfile(header):  # noqa: PTH113 (pathlib's raises for a name that is too long)
         return None
     with header.open("rb") as file:
         match = re.match(rb'\{\s*"version": (\d+),\s*"command": "([a-z]+)"', file.read(100))
-    if match and int(match[1]) > OUTPUT_VERSION:
-        raise RubricRMError(f"{header} was written by a newer rubric-rm. Upgrade rubric-rm to read it.")
+    if match:
+        check_version(header, int(match[1]), OUTPUT_VERSION)
     return match[2].decode() if match else None
+
+
+def read_manifest(folder: Path) -> dict[str, Any] | None:
+    """A prepared dataset's record. None for any other folder, such as one whose own data file has that name."""
+    if not (path := folder / MANIFEST_FILE).is_file():
+        return None
+    with path.open("rb") as file:
+        head = file.read(200).removeprefix(b"\xef\xbb\xbf")
+    if not head.lstrip().startswith(b"{") or b'"version"' not in head or b'"fingerprint"' not in head:
+        return None
+    with damaged(path, f"Delete {folder} and prepare it again."):
+        manifest: dict[str, Any] = json.loads(path.read_bytes())
+        check_version(folder, manifest["version"], MANIFEST_VERSION)
+        files = [folder / name for split in manifest["splits"].values() for name in split["files"]]
+    if missing := next((file for file in files if not file.is_file()), None):
+        raise RubricRMError(f"{missing} is missing. Restore it, or delete {folder} and prepare it again.")
+    return manifest
+
+
+def says_held_out(name: str) -> bool:
+    """Whether a word of `name` does, and none says training."""
+    return not re.search(r"(?<![a-z])train", name.lower()) and bool(_HELD_OUT_NAME.search(name.lower()))
+
+
+def is_held_out_folder(name: str) -> bool:
+    """A folder such as `test_run` is not about the data, so here the whole name must say it."""
+    return bool(_HELD_OUT_NAME.fullmatch(name.lower()))
 
 
 def _is_saved(folder: Path) -> bool:
@@ -173,7 +330,7 @@ def _loaded(source: Source) -> dict[str, list[Part]]:
     }
 
 
-def _rows(dataset: Any, name: str) -> Iterator[Placed]:
+def _rows(dataset: Any, name: str, parse_float: object = None) -> Iterator[Placed]:
     """Images stay as files' bytes: one that `datasets` could not decode would end the whole pass."""
     import datasets
 

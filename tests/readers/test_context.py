@@ -1,11 +1,14 @@
 """Nothing that the judge needs is lost, however deep it lies. All rows are synthetic."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
 from rubric_rm import Pair, RubricRMError
-from rubric_rm.evaluation.benchmarks.own_pairs import OwnPairs
+from rubric_rm.core.episode import public
+from rubric_rm.readers.sources import parse_source
+from rubric_rm.readers.views import PairReader
 from tests.data.look_alikes import chat, jsonl
 from tests.readers.test_layouts import RM_R1, outcomes
 
@@ -103,9 +106,9 @@ def test_nemo_gyms_rollouts_keep_their_calls_and_results(api, read):
         }
 
     [row] = read(rollout(CALLS[api], "four", 1.0), rollout([], "five", 0.0))
-    assert row.pair == Pair(
+    assert replace(row.pair, a=public(row.pair.a)) == Pair(
         (("system", "S"), ("system", 'Tools: [{"name": "sum"}]'), ("user", "Q")),
-        (("assistant", 'Tool call: sum({"n": 2})'), ("tool", '{"text": "ok", "total": 4}'), ("assistant", "four")),
+        (("tool_call", 'sum({"n": 2})'), ("tool", '{"text": "ok", "total": 4}'), ("assistant", "four")),
         (("assistant", "five"),),
         "A",
     )
@@ -176,11 +179,11 @@ def test_two_nested_labels_are_not_chosen_between(read):
     assert read(row, columns={"label": "person.winner"})[0].pair == PAIR
 
 
-def test_an_evaluation_sees_the_context_and_says_how_it_read_the_labels(tmp_path):
+def test_a_reader_gives_the_context_and_says_how_it_read_the_labels(tmp_path):
     rows = [
         {"prompt": "Q", "context": "P", "output_1": "x", "output_2": text, "label": n}
         for n, text in ((1, "y"), (2, "z"))
     ]
-    loaded = OwnPairs().load(jsonl(tmp_path / "rows.jsonl", rows), None)
-    assert [(item.conversation, item.right) for item in loaded.items] == [((("user", "Q\n\nP"),), (n,)) for n in (0, 1)]
-    assert "1 means 'output_1'; 2 means 'output_2'" in loaded.notes[0]
+    reader = PairReader(parse_source(jsonl(tmp_path / "rows.jsonl", rows)))
+    assert [(row.pair.conversation, row.pair.winner) for row in reader] == [((("user", "Q\n\nP"),), n) for n in "AB"]
+    assert "1 means 'output_1'; 2 means 'output_2'" in reader.notes[0]

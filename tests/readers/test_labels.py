@@ -11,8 +11,8 @@ import pytest
 from rubric_rm import RubricRMError
 from rubric_rm.data import prepare
 from rubric_rm.readers import read_pairs
-from rubric_rm.readers.pairs import PairReader
-from rubric_rm.readers.spec import parse_source
+from rubric_rm.readers.sources import parse_source
+from rubric_rm.readers.views import PairReader
 from tests.data.look_alikes import jsonl, parquet_bytes, stored_rows
 from tests.readers.test_layouts import outcomes
 
@@ -112,7 +112,7 @@ def test_the_last_row_of_the_last_shard_can_refute_a_reading(tmp_path):
 def test_the_reading_names_its_ground(tmp_path):
     reader = PairReader(parse_source(jsonl(tmp_path / "f.jsonl", [{**AUTO_J, "label": n} for n in range(3)])))
     list(reader)
-    assert reader.readings.sentences == [
+    assert reader.sentences[:1] == [
         "In 'label', going by Auto-J's columns: 0 means 'response 1'; 1 means 'response 2'; 2 means a tie."
     ]
 

@@ -239,7 +239,7 @@ def test_tool_turns_are_shown_and_their_ids_do_not_part_the_sides(read):
         return [*chat("Q"), *turns, {"role": "assistant", "content": answer}]
 
     [row] = read({"chosen": side("c1", "four"), "rejected": side("c2", "five")})
-    assert row.pair.conversation[1:] == (("assistant", 'Tool call: sum({"n": 2})'), ("tool", "4"))
+    assert row.pair.conversation[1:] == (("tool_call", 'sum({"n": 2})'), ("tool", "4"))
 
 
 def test_a_long_cell_as_python_prints_it_is_still_messages(read):

@@ -12,8 +12,8 @@ from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.rubric import MAX_CRITERIA, Pitfalls, Rubric
 from rubric_rm.formats.registry import MAX_BYTES, read_text_file
 from rubric_rm.readers.columns import normal
-from rubric_rm.readers.files.opening import read_file
 from rubric_rm.readers.labels.numbers import is_truth, number
+from rubric_rm.readers.opening import read_file
 from rubric_rm.readers.rows import Placed, Rejection
 from rubric_rm.readers.turns import unpack
 

@@ -1,11 +1,15 @@
-"""JSON and JSON Lines, told apart by their content. Lines and arrays are streamed."""
+"""JSON and JSON Lines, told apart by their content. Lines and arrays are streamed.
+
+Arrays go through the standard decoder, because streaming parsers refuse the NaN that Python and pandas write.
+"""
 
 from __future__ import annotations
 
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -13,23 +17,14 @@ from typing import Any, TextIO
 from pydantic_core import from_json
 
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.readers.columns import is_known
-from rubric_rm.readers.files.split_names import SPLIT_NAMES
-from rubric_rm.readers.files.text import open_text
-from rubric_rm.readers.rows import (
-    MAX_BLANK_ROWS,
-    MAX_ROW_VALUES,
-    MAX_STORED_CHARACTERS,
-    TOO_LARGE_TO_READ,
-    TOO_MANY_BLANKS,
-    TOO_MANY_VALUES,
-    Placed,
-    Rejection,
-    count_values,
-    has_more_values,
-)
+from rubric_rm.core.transcripts import holds_turns
+from rubric_rm.readers import rows as limits
+from rubric_rm.readers.columns import is_content, is_known
+from rubric_rm.readers.rows import MAX_STORED_CHARACTERS, SPLIT_NAMES, Placed, RawRow, Rejection
 
-_DECODER = json.JSONDecoder(strict=False)
+# Opens a file as text, given what to do with bytes that are not in its encoding.
+OpenText = Callable[[str], AbstractContextManager[TextIO]]
+
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 _CHUNK = 1 << 20
 _MAX_LEADING_LINES = 50
@@ -39,34 +34,32 @@ _BYTES_A_VALUE = 80
 _TOO_LARGE_A_DOCUMENT = f"The object that starts here would take over {_MAX_DOCUMENT_BYTES:,} bytes of memory to read."
 
 
-def read_json(path: Path, encoding: str | None, split: str | None = None) -> Iterator[Placed | Rejection]:
+def read_json(
+    path: Path, open_text: OpenText, split: str | None, parse_float: Callable[[str], Any] | None = None
+) -> Iterator[Placed | Rejection]:
     """`split` picks a key of a file shaped like `{"train": [...], "test": [...]}`."""
-    if _is_lines(path, encoding):
-        with open_text(path, encoding, "surrogateescape") as text:
-            yield from _lines(text, str(path))
+    decoder = json.JSONDecoder(strict=False, parse_float=parse_float)
+    if _is_lines(path, open_text):
+        with open_text("surrogateescape") as text:
+            yield from _lines(text, str(path), decoder.decode if parse_float else from_json, decoder)
         return
-    with open_text(path, encoding) as text:
-        for number, (value, size, in_array) in enumerate(_values(text, path), 1):
-            place = f"{path}, row {number}"
+    with open_text("strict") as text:
+        for number, (value, size, in_array) in enumerate(_values(text, path, decoder), 1):
             if not in_array and _holds_rows(value):
                 yield from _grouped({split: value[split]} if split and _splits(value) else value, str(path))
+            elif size > MAX_STORED_CHARACTERS:
+                yield Rejection(f"{path}, row {number}", "too_large", limits.TOO_LARGE_TO_READ)
             else:
-                yield (
-                    Rejection(place, "too_large", TOO_LARGE_TO_READ)
-                    if size > MAX_STORED_CHARACTERS
-                    else _row(place, value)
-                )
+                yield _row(f"{path}, row {number}", value)
 
 
-def json_splits(path: Path, encoding: str | None) -> list[str]:
-    with open_text(path, encoding, "replace") as text:
-        head = text.read(4096)
-    if not re.match(r"\s*\{", head) or not re.search(rf'"(?:{"|".join(SPLIT_NAMES)})"\s*:\s*\[', head):
+def json_splits(path: Path, open_text: OpenText) -> list[str]:
+    with open_text("replace") as text:
+        names_a_split = re.match(rf'(?s)\s*\{{.*"(?:{"|".join(SPLIT_NAMES)})"\s*:\s*\[', text.read(4096))
+    if not names_a_split or _is_lines(path, open_text):
         return []
-    if _is_lines(path, encoding):
-        return []
-    with open_text(path, encoding) as text:
-        return _splits(next(_values(text, path))[0])
+    with open_text("strict") as text:
+        return _splits(next(_values(text, path, json.JSONDecoder(strict=False)))[0])
 
 
 def _splits(document: dict[str, Any]) -> list[str]:
@@ -74,8 +67,8 @@ def _splits(document: dict[str, Any]) -> list[str]:
     return lists if set(lists) <= set(SPLIT_NAMES) else []
 
 
-def _is_lines(path: Path, encoding: str | None) -> bool:
-    with open_text(path, encoding, "replace") as text:
+def _is_lines(path: Path, open_text: OpenText) -> bool:
+    with open_text("replace") as text:
         head = islice(iter(lambda: text.readline(MAX_STORED_CHARACTERS), ""), _MAX_LEADING_LINES)
         lines = list(islice(filter(str.strip, head), 2))
     first = lines[0].strip() if lines else ""
@@ -86,38 +79,40 @@ def _is_lines(path: Path, encoding: str | None) -> bool:
     return len(lines) > 1 and first.endswith("}") and lines[1].startswith("{")
 
 
-def _lines(text: TextIO, name: str) -> Iterator[Placed | Rejection]:
+def _lines(
+    text: TextIO, name: str, parse: Callable[[str], Any], lenient: json.JSONDecoder
+) -> Iterator[Placed | Rejection]:
     number = last_filled = 0
     while line := text.readline(MAX_STORED_CHARACTERS + 1):
         number += 1
         if len(line) <= MAX_STORED_CHARACTERS and line.isspace():
-            if number - last_filled > MAX_BLANK_ROWS:
-                raise RubricRMError(f"{name}, line {last_filled + 1}: {TOO_MANY_BLANKS}")
+            if number - last_filled > limits.MAX_BLANK_ROWS:
+                raise RubricRMError(f"{name}, line {last_filled + 1}: {limits.TOO_MANY_BLANKS}")
             continue
         place, last_filled = f"{name}, line {number}", number
         if len(line) > MAX_STORED_CHARACTERS and line[-1] != "\n":
             while (rest := text.readline(_CHUNK)) and rest[-1] != "\n":
                 pass
-            yield Rejection(place, "too_large", TOO_LARGE_TO_READ)
+            yield Rejection(place, "too_large", limits.TOO_LARGE_TO_READ)
             continue
-        if has_more_values(line):
-            yield Rejection(place, "too_large", TOO_MANY_VALUES)
+        if limits.has_more_values(line):
+            yield Rejection(place, "too_large", limits.TOO_MANY_VALUES)
             continue
         try:
-            value = from_json(line)
-        except (ValueError, TypeError):
+            value = parse(line)
+        except (ValueError, TypeError, RecursionError):
             line = line.strip().strip("\ufeff\x1a").removesuffix(",")
             if not line:
                 continue
             try:
-                value = _DECODER.decode(line)
+                value = lenient.decode(line)
             except (ValueError, RecursionError) as error:
                 yield Rejection(place, "malformed", f"The line is not JSON: {getattr(error, 'msg', 'too deep')}.")
                 continue
         yield _row(place, value)
 
 
-def _values(text: TextIO, path: Path) -> Iterator[tuple[Any, int, bool]]:
+def _values(text: TextIO, path: Path, decoder: json.JSONDecoder) -> Iterator[tuple[Any, int, bool]]:
     """Each item of a top-level array, or else each top-level value, with its size and which of the two it is."""
     buffer, position, lines_before, in_array = "", 0, 0, False
     while True:
@@ -126,7 +121,7 @@ def _values(text: TextIO, path: Path) -> Iterator[tuple[Any, int, bool]]:
             position, in_array = position + 1, not in_array
             continue
         try:
-            value, end = _DECODER.raw_decode(buffer, position)
+            value, end = decoder.raw_decode(buffer, position)
         except json.JSONDecodeError as error:
             in_string, pending = error.msg.startswith("Unterminated"), len(buffer) - position
             wants_more = in_string or error.pos > len(buffer) - 16
@@ -155,13 +150,13 @@ def _values(text: TextIO, path: Path) -> Iterator[tuple[Any, int, bool]]:
 
 def _extended(start: str, text: TextIO, is_row: bool, string_size: int, place: str) -> str:
     """The `start` of a value with as much text again, or as much as the limits allow. It is refused if none is."""
-    pieces, size, values, width = [start], len(start), count_values(start), _width(start)
+    pieces, size, values, width = [start], len(start), limits.count_values(start), _width(start)
     while True:
         cause = None
         if string_size > MAX_STORED_CHARACTERS or (is_row and size > MAX_STORED_CHARACTERS):
-            cause = TOO_LARGE_TO_READ
-        elif is_row and values > MAX_ROW_VALUES:
-            cause = TOO_MANY_VALUES
+            cause = limits.TOO_LARGE_TO_READ
+        elif is_row and values > limits.MAX_ROW_VALUES:
+            cause = limits.TOO_MANY_VALUES
         elif size * (1.5 * width + 1) + values * _BYTES_A_VALUE > _MAX_DOCUMENT_BYTES:
             cause = _TOO_LARGE_A_DOCUMENT
         if cause and len(pieces) == 1:
@@ -169,7 +164,7 @@ def _extended(start: str, text: TextIO, is_row: bool, string_size: int, place: s
         if cause or size > 2 * len(start) or not (piece := text.read(_CHUNK)):
             return "".join(pieces)
         pieces.append(piece)
-        size, values, width = size + len(piece), values + count_values(piece), max(width, _width(piece))
+        size, values, width = size + len(piece), values + limits.count_values(piece), max(width, _width(piece))
 
 
 def _width(text: str) -> int:
@@ -187,35 +182,62 @@ def _is_rows(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
+def _content_inside(value: Any, depth: int = 3) -> int:
+    """The most prompts and responses that the first row of any collection in `value` names."""
+    first = (
+        next(iter(value.values() if isinstance(value, dict) else value), None)
+        if isinstance(value, dict | list)
+        else None
+    )
+    found = sum(map(is_content, first)) if isinstance(first, dict) else 0
+    inner = value.values() if isinstance(value, dict) and depth else ()
+    return max([found, *(_content_inside(each, depth - 1) for each in islice(inner, 100))])
+
+
 def _holds_rows(value: Any) -> bool:
-    """Whether a top-level object is a container of rows rather than one row."""
+    """Whether an object is a container of rows, perhaps under a header, and not one row."""
     if not isinstance(value, dict):
         return False
     if isinstance(value.get("data"), dict) and isinstance(value.get("annotations"), list):
         return False  # One task of Label Studio's.
     if sum(map(is_known, value)) < 2:
         return any(_is_rows(item) or isinstance(item, dict) for item in value.values())
-    return _by_column(value) is not None or any(_is_rows(value.get(key)) for key in ("data", "rows", "records"))
+    if _by_column(value) is not None or any(_is_rows(value.get(key)) for key in ("data", "rows", "records")):
+        return True
+    return max(map(_content_inside, value.values())) > sum(map(is_content, value))
 
 
-def _by_column(document: dict[str, Any]) -> Iterator[dict[str, Any]] | None:
-    """The rows of a table saved column by column, as pandas and `Dataset.to_dict` do."""
+def _by_column(document: RawRow) -> Iterator[RawRow] | None:
+    """The rows of a table saved column by column, as pandas and `Dataset.to_dict` do. Cells are joined by their key."""
+    given = list(document.values())
+    if not all(isinstance(column, list | dict) for column in given) or all(map(_is_rows, given)):
+        return None
     columns = [
-        list(column.values()) if isinstance(column, dict) and all(map(str.isdigit, column)) else column
-        for column in document.values()
+        column if isinstance(column, dict) else {str(n): cell for n, cell in enumerate(column)} for column in given
     ]
-    if not all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
-        return None
-    if all(map(_is_rows, columns)):
-        return None
-    return (dict(zip(document, cells, strict=True)) for cells in zip(*columns, strict=True))
+    keys = dict.fromkeys(key for column in columns for key in column)
+    is_whole = all(len(column) == len(keys) for column in columns)
+    if all(map(str.isdigit, keys)):
+        is_table = is_whole or all(isinstance(column, dict) for column in given)
+    else:
+        is_table = (
+            is_whole and sum(map(is_content, document)) > 1 and not any(map(is_known, keys)) and not holds_turns(given)
+        )
+    named = dict(zip(document, columns, strict=True))
+    return ({name: column.get(key) for name, column in named.items()} for key in keys) if is_table else None
 
 
-def _grouped(document: dict[str, Any], name: str, source: str | None = None) -> Iterator[Placed | Rejection]:
+def _grouped(document: RawRow, name: str, source: str | None = None) -> Iterator[Placed | Rejection]:
     """Rows under keys. A key over a list is its rows' source where there are several, and a key over a row its id."""
     if (table := _by_column(document)) is not None:
         yield from (_row(f"{name}, row {number}", row) for number, row in enumerate(table, 1))
         return
+    # Beside rows with prompts or responses, whatever has neither is the file's header.
+    document = {
+        key: value
+        for key, value in document.items()
+        if _content_inside(value) or (isinstance(value, dict) and any(map(is_content, value)))
+    } or document
     lists = {key: value for key, value in document.items() if _is_rows(value)}
     for key, rows in lists.items():
         inherited = {"category": source or key} if source or len(lists) > 1 else {}

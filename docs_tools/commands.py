@@ -13,7 +13,7 @@ from rubric_rm.cli.help import EXAMPLE, paragraphs
 from rubric_rm.cli.judging import SECTION
 from rubric_rm.cli.main import TASKS, app
 from rubric_rm.readers.columns import ROLES
-from rubric_rm.readers.spec import _TEXT_OPTIONS
+from rubric_rm.readers.sources import TEXT_OPTIONS
 
 Row = tuple[str, str, str]
 _HEADINGS = ("Flag", "Default", "Meaning")
@@ -86,7 +86,7 @@ def _sources() -> Iterator[str]:
     yield "## Columns and source options"
     yield f"`--column ROLE=NAME` knows these roles: {code(*ROLES)}."
     yield "Options for one source follow its name, as in `SOURCE::key=value,key=value`, and win over the flags."
-    as_flags = [key for key in _TEXT_OPTIONS if key != "decimal"]
+    as_flags = [key for key in TEXT_OPTIONS if key != "decimal"]
     yield table(
         ("Key", "Meaning"),
         [

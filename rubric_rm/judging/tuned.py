@@ -53,6 +53,8 @@ class TunedJudge(Judge):
     `calibrations` belong to the parts, in the order in which these are asked.
     """
 
+    writes_scores = False  # those would pass the calibration by
+
     def __init__(
         self, judge: Judge, calibrations: list[Calibration], cheap: Judge | None = None, threshold: float = 1.0
     ) -> None:

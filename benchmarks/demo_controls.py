@@ -16,7 +16,7 @@ from rubric_rm.demo import shop
 from rubric_rm.demo.stages import FORMAT, NEW_TOKENS, Stages
 from rubric_rm.evaluation import compare_runs
 from rubric_rm.formats import get_format
-from rubric_rm.readers.manifest import read_manifest
+from rubric_rm.readers.sources import read_manifest
 from rubric_rm.runs.history import read_metrics
 
 MOST_WHEN_SHUFFLED = 60

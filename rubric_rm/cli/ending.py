@@ -44,7 +44,7 @@ def plan_training(recipe: str, data: Path, *flags: str | Path) -> str:
 
 
 def plan_grpo(dataset: Path, *flags: str | Path) -> str:
-    from rubric_rm.readers.manifest import read_manifest
+    from rubric_rm.readers.sources import read_manifest
 
     has_images = "images" in (read_manifest(dataset.expanduser()) or {}).get("columns", ())
     return plan_training("multimodal_grpo" if has_images else "grpo_one_gpu", dataset, *flags)

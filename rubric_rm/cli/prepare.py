@@ -141,7 +141,7 @@ def run_recipe(*arguments: str) -> None:
 
 
 def _recorded(folder: Path) -> dict[str, Any]:
-    from rubric_rm.readers.manifest import read_manifest
+    from rubric_rm.readers.sources import read_manifest
 
     if (manifest := read_manifest(folder)) is None:
         raise RubricRMError(f"{folder} is not a prepared dataset. Give the sources to prepare it from.")

@@ -25,7 +25,7 @@ from rubric_rm.data.preparing.intake import Ledger
 from rubric_rm.formats import get_format
 from rubric_rm.judging.asking import outage, work_through
 from rubric_rm.judging.judge import Judge
-from rubric_rm.readers.manifest import read_manifest
+from rubric_rm.readers.sources import read_manifest
 from rubric_rm.rewards.scoring import read_label
 
 __all__ = ["Filtered", "filter_by_difficulty"]

@@ -22,7 +22,7 @@ from rubric_rm.data.dataset.staging import staged
 from rubric_rm.data.dataset.writer import DatasetWriter, Example
 from rubric_rm.demo.stages import FORMAT, Stages
 from rubric_rm.formats import get_format
-from rubric_rm.readers.manifest import read_manifest
+from rubric_rm.readers.sources import read_manifest
 from rubric_rm.training.plan.recipe import load_recipe
 
 DATASET, GRPO_RECIPE, _SFT_RECIPE = "shop_pairs", "demo_shop_grpo", "demo_shop_sft"

@@ -16,7 +16,7 @@ from rubric_rm.grading.submissions import Submission, SubmissionReader, read_fal
 from rubric_rm.grading.summary import GradeSummary, Tally
 from rubric_rm.judging.grader import Grade, Grader
 from rubric_rm.judging.judge import Judge
-from rubric_rm.readers.spec import parse_source
+from rubric_rm.readers.sources import parse_source
 from rubric_rm.store.batch import open_batch
 from rubric_rm.store.folder import Rows
 from rubric_rm.store.journal import JournalClient

@@ -18,8 +18,7 @@ from rubric_rm.readers.entries import Entry, Skipped, read_entries
 from rubric_rm.readers.files.rubric_files import read_rubric_file
 from rubric_rm.readers.labels.numbers import number
 from rubric_rm.readers.rows import Unusable, is_blank
-from rubric_rm.readers.sources import choose_parts
-from rubric_rm.readers.spec import Source
+from rubric_rm.readers.sources import Source, choose_parts
 from rubric_rm.readers.turns import Messages, unpack
 
 _RESPONSE_NAMES = (

@@ -13,7 +13,7 @@ from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.data.dataset.grader import LabelledCriterion, write_grader_dataset
 from rubric_rm.grading.submissions import SubmissionReader, read_fallback
-from rubric_rm.readers.spec import parse_source
+from rubric_rm.readers.sources import parse_source
 from rubric_rm.store.folder import Rows
 
 

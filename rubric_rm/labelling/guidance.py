@@ -13,7 +13,7 @@ from rubric_rm.readers.candidates import CandidateReader, Candidates
 from rubric_rm.readers.entries import Skipped
 from rubric_rm.readers.row_rubrics import RowRubrics
 from rubric_rm.readers.rows import is_blank
-from rubric_rm.readers.spec import Source
+from rubric_rm.readers.sources import Source
 
 
 @dataclass(slots=True)

@@ -21,7 +21,7 @@ from rubric_rm.labelling.guidance import Guided, GuidedReader
 from rubric_rm.labelling.lines import label_line, pair_line, skipped_line, training_pairs
 from rubric_rm.labelling.summary import LabelSummary, Tally
 from rubric_rm.readers.entries import Skipped
-from rubric_rm.readers.spec import parse_source
+from rubric_rm.readers.sources import parse_source
 from rubric_rm.store.batch import open_batch
 from rubric_rm.store.folder import Rows
 from rubric_rm.store.journal import journalled

@@ -26,7 +26,7 @@ from rubric_rm.probing.findings import VERSION, Findings, summarise
 from rubric_rm.probing.training_pairs import training_pairs, which_are_held_out
 from rubric_rm.probing.trials import PROBES, Trials
 from rubric_rm.readers.row_rubrics import FirstReleaseRubrics
-from rubric_rm.readers.spec import parse_source
+from rubric_rm.readers.sources import parse_source
 
 PROBE_FILE, TRIALS_FILE, PAIRS_FILE, _CALLS_FILE = "probe.json", "trials.jsonl", "training_pairs.jsonl", "calls.sqlite"
 

@@ -13,10 +13,8 @@ from rubric_rm.evaluation.items import Item
 from rubric_rm.probing.alterations import ALTERATIONS, altered
 from rubric_rm.probing.trials import Trial
 from rubric_rm.readers import Row
-from rubric_rm.readers.files.split_names import HELD_OUT, is_held_out_folder, says_held_out
 from rubric_rm.readers.pairs import PairReader
-from rubric_rm.readers.sources import splits_of
-from rubric_rm.readers.spec import Source, parse_source
+from rubric_rm.readers.sources import HELD_OUT, Source, is_held_out_folder, parse_source, says_held_out, splits_of
 
 
 def training_pairs(

@@ -27,8 +27,7 @@ from rubric_rm.readers.old_layouts import (
 from rubric_rm.readers.pairs import _as_voted_on
 from rubric_rm.readers.readings import Readings
 from rubric_rm.readers.rows import Placed, Rejection, Unusable, is_blank
-from rubric_rm.readers.sources import Part, choose_parts
-from rubric_rm.readers.spec import Source
+from rubric_rm.readers.sources import Part, Source, choose_parts
 from rubric_rm.readers.turns import Messages, unpack
 
 _NAME_COLUMNS = ("systems", "models", "model_names", "generators", "generation_models")

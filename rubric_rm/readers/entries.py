@@ -19,8 +19,7 @@ from rubric_rm.readers.old_layouts import responses_of
 from rubric_rm.readers.pictures import has_image_parts, row_images, with_images
 from rubric_rm.readers.row_rubrics import rubric_cell
 from rubric_rm.readers.rows import RawRow, Rejection, Unusable, is_blank
-from rubric_rm.readers.sources import Part
-from rubric_rm.readers.spec import Source
+from rubric_rm.readers.sources import Part, Source
 from rubric_rm.readers.turns import Messages, is_transcript, to_turns, transcript_turns, unpack
 
 T = TypeVar("T")

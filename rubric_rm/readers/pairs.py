@@ -19,8 +19,7 @@ from rubric_rm.readers.pictures import has_image_parts, row_images, with_images
 from rubric_rm.readers.readings import HEAD_ROWS, Readings, Recognised
 from rubric_rm.readers.row_rubrics import RowRubrics
 from rubric_rm.readers.rows import RawRow, Rejection, Row, Unusable, is_blank
-from rubric_rm.readers.sources import choose_parts
-from rubric_rm.readers.spec import Source, parse_source
+from rubric_rm.readers.sources import Source, choose_parts, parse_source
 from rubric_rm.readers.turns import unpack
 
 

@@ -29,8 +29,7 @@ from rubric_rm.readers.old_layouts import (
     score_cells,
 )
 from rubric_rm.readers.rows import RawRow, Rejection, Unusable, is_blank
-from rubric_rm.readers.sources import Part
-from rubric_rm.readers.spec import Source
+from rubric_rm.readers.sources import Part, Source
 from rubric_rm.readers.turns import prompt_turns
 
 Recognised = tuple[str, RawRow, Layout]

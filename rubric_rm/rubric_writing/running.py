@@ -21,7 +21,7 @@ from rubric_rm.readers.columns import normal
 from rubric_rm.readers.entries import Skipped
 from rubric_rm.readers.row_rubrics import has_seen_label
 from rubric_rm.readers.rows import RawRow
-from rubric_rm.readers.spec import parse_source, reading_of
+from rubric_rm.readers.sources import parse_source, reading_of
 from rubric_rm.readers.turns import unpack
 from rubric_rm.rubric_writing.writer import Basis, Brief, BriefReader, Writer, Written
 from rubric_rm.store.batch import open_batch

@@ -23,7 +23,7 @@ from rubric_rm.readers.candidates import CandidateReader, Candidates
 from rubric_rm.readers.entries import Entry, Skipped, read_entries
 from rubric_rm.readers.row_rubrics import RowRubrics
 from rubric_rm.readers.rows import Unusable
-from rubric_rm.readers.spec import Source
+from rubric_rm.readers.sources import Source
 from rubric_rm.readers.turns import to_turns
 
 Basis = Literal["prompt", "reference", "ranking"]

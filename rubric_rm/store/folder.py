@@ -18,8 +18,7 @@ from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import damaged, is_unused, read_json
 from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.readers.entries import Skipped
-from rubric_rm.readers.sources import choose_parts
-from rubric_rm.readers.spec import Source
+from rubric_rm.readers.sources import Source, choose_parts
 
 T = TypeVar("T")
 Header = dict[str, Any]

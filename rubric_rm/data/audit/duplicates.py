@@ -21,8 +21,7 @@ from rubric_rm.readers.columns import find_columns
 from rubric_rm.readers.pairs import PairReader
 from rubric_rm.readers.row_rubrics import RowRubrics
 from rubric_rm.readers.rows import Rejection, Unusable
-from rubric_rm.readers.sources import choose_parts
-from rubric_rm.readers.spec import Source, parse_source
+from rubric_rm.readers.sources import Source, choose_parts, parse_source
 
 _SPACES = bytes.maketrans(string.punctuation.encode(), b" " * len(string.punctuation))
 # Chinese, Japanese and Thai put no spaces between words, so each character stands for one.

@@ -11,7 +11,7 @@ from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import LOCK_FILE, built_aside, require_movable
 from rubric_rm.formats.registry import FORMAT_FILE
 from rubric_rm.hub import push_folder
-from rubric_rm.readers.manifest import MANIFEST_FILE, read_manifest
+from rubric_rm.readers.sources import MANIFEST_FILE, read_manifest
 
 CARD_FILE = "README.md"
 REJECTED_FILE = "rejected.jsonl"

@@ -25,7 +25,7 @@ from rubric_rm.formats.base import label_of
 from rubric_rm.formats.builtin.rubric import SharedRubricFormat
 from rubric_rm.formats.layout import escaped
 from rubric_rm.formats.registry import write_format
-from rubric_rm.readers.manifest import MANIFEST_FILE, MANIFEST_VERSION
+from rubric_rm.readers.sources import MANIFEST_FILE, MANIFEST_VERSION
 from rubric_rm.rewards.scoring import WINNER_LABELS
 
 _CHAT = pa.list_(pa.struct([("role", pa.string()), ("content", pa.string())]))

@@ -25,8 +25,7 @@ from rubric_rm.formats.builtin.rubric import SharedRubricFormat
 from rubric_rm.judging.asking import UNREACHABLE
 from rubric_rm.judging.judge import Judge
 from rubric_rm.readers.row_rubrics import FirstReleaseRubrics, RowRubrics
-from rubric_rm.readers.sources import splits_of
-from rubric_rm.readers.spec import parse_source
+from rubric_rm.readers.sources import parse_source, splits_of
 
 _FIRST, _SECOND = "first pass", "second pass"
 _CHARACTERS_A_TOKEN = 4

@@ -21,8 +21,7 @@ from rubric_rm.formats.registry import read_format
 from rubric_rm.readers import Rejection, Row
 from rubric_rm.readers.pairs import PairReader
 from rubric_rm.readers.row_rubrics import RowRubrics
-from rubric_rm.readers.sources import splits_of
-from rubric_rm.readers.spec import Source
+from rubric_rm.readers.sources import Source, splits_of
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import is_unused, write_json
-from rubric_rm.readers.manifest import MANIFEST_FILE
+from rubric_rm.readers.sources import MANIFEST_FILE
 
 _VERSION = 2
 

@@ -14,7 +14,7 @@ from rubric_rm.data.dataset.writer import DatasetWriter, Example
 from rubric_rm.data.preparing import selection
 from rubric_rm.data.preparing.intake import Intake
 from rubric_rm.data.preparing.pool import Indices
-from rubric_rm.readers.spec import Source
+from rubric_rm.readers.sources import Source
 
 _REPEATS = {"duplicate": "repeats", "contradictory": "has the opposite label of", "near_duplicate": "nearly repeats"}
 

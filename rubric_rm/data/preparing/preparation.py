@@ -21,10 +21,9 @@ from rubric_rm.data.preparing.intake import Intake, Ledger
 from rubric_rm.data.preparing.pool import Pool
 from rubric_rm.data.preparing.tokens import TokenCounter
 from rubric_rm.formats import Format, get_format
-from rubric_rm.readers.manifest import read_manifest
 from rubric_rm.readers.pairs import PairReader
 from rubric_rm.readers.row_rubrics import RowRubrics
-from rubric_rm.readers.spec import Source, parse_source
+from rubric_rm.readers.sources import Source, parse_source, read_manifest
 
 # Sound data loses rows for these reasons too, so they are counted without a warning.
 _ROUTINE = {"tie", "no_majority", "duplicate", "near_duplicate", "identical_responses", "empty_response", "too_long"}

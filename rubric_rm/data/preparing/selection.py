@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rubric_rm.data.preparing.pool import Indices
-from rubric_rm.readers.spec import Source
+from rubric_rm.readers.sources import Source
 
 Hashes = NDArray[np.uint64]
 

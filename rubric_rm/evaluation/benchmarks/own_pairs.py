@@ -12,11 +12,9 @@ from rubric_rm.core.pair import Pair
 from rubric_rm.evaluation.benchmarks.base import BOTH_ORDERS, BothOrders, Loaded, normalised
 from rubric_rm.evaluation.items import TIE, Item, Result
 from rubric_rm.readers import Rejection, Row, list_splits
-from rubric_rm.readers.files.split_names import HELD_OUT
 from rubric_rm.readers.pairs import PairReader
 from rubric_rm.readers.row_rubrics import RowRubrics
-from rubric_rm.readers.sources import output_rows
-from rubric_rm.readers.spec import parse_source
+from rubric_rm.readers.sources import HELD_OUT, output_rows, parse_source
 
 _MOST_SECTIONS = 100
 _NEARLY_ALL = 0.95

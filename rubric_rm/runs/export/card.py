@@ -14,7 +14,7 @@ from jinja2 import Environment, StrictUndefined
 from rubric_rm.core.errors import RubricRMError, printable
 from rubric_rm.formats import Format
 from rubric_rm.formats.registry import read_format
-from rubric_rm.readers.manifest import read_manifest
+from rubric_rm.readers.sources import read_manifest
 from rubric_rm.runs.export.source import Run
 from rubric_rm.runs.flags import DATA_FLAG, MODEL_FLAG, image_limit
 from rubric_rm.runs.report.curves import curves_of, not_finite

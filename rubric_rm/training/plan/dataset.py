@@ -9,7 +9,7 @@ from typing import Any
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.formats import Format
 from rubric_rm.hub import recorded_format
-from rubric_rm.readers.manifest import read_manifest
+from rubric_rm.readers.sources import read_manifest
 from rubric_rm.training.patches import prompts
 
 _BUILDERS = {".json": "json", ".jsonl": "json", ".csv": "csv", ".parquet": "parquet", ".arrow": "arrow"}

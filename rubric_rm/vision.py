@@ -46,6 +46,10 @@ def text_side(tokenizer: Any) -> Any:
     return tokenizer.tokenizer if is_processor(tokenizer) else tokenizer
 
 
+def adds_bos(tokenizer: Any) -> bool:
+    return bool(tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id)
+
+
 def with_image_parts(messages: Sequence[Mapping[str, Any]], parts: Sequence[Any]) -> list[Mapping[str, Any]]:
     """The chat with its users' markers replaced by `parts`, in turn. Text is stripped around them, as OpenRLHF does."""
     waiting, chat = list(parts), []

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
+from rubric_rm.clients import Client, Completion
 from rubric_rm.formats.layout import recover_pair
 
 
@@ -137,3 +138,26 @@ class ScriptedServer:
             return completion(answer) if isinstance(answer, str) else answer
         finally:
             self.in_flight -= 1
+
+
+class ScriptedClient(Client):
+    """A scripted server's scripts without the HTTP. One may also return a Completion."""
+
+    name = identity = "scripted"
+    concurrency = 4
+
+    def __init__(self, script):
+        self.script, self.calls = script, []
+
+    async def _complete(self, request):
+        self.calls.append(Call({"messages": request.messages, "vote": request.vote}, {}, 0))
+        answer = self.script(self.calls[-1])
+        return Completion(text=answer, prompt_tokens=10, completion_tokens=5) if isinstance(answer, str) else answer
+
+
+def one_token(token, **chances):
+    """A reply of one token, with the probabilities of the likeliest."""
+    top = [{"token": other, "logprob": math.log(chance)} for other, chance in chances.items()]
+    logprobs = {"content": [{"token": token, "top_logprobs": top}]} if top else None
+    choice = {"message": {"content": token}, "finish_reason": "length", "logprobs": logprobs}
+    return web.json_response({"choices": [choice], "usage": {"prompt_tokens": 10, "completion_tokens": 1}})

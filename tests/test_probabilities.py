@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from rubric_rm import Failure, Judge, Judgment, Pair
 from rubric_rm.clients import Completion, Request
-from rubric_rm.clients.replies import probability_of_a
-from rubric_rm.judging.comparison import compare
+from rubric_rm.clients.probability import probability_of_a
+from rubric_rm.judging.tournament import compare
 from tests.scripted_server import ScriptedServer, judgment, prefers_longer, quality, with_logprobs
 
 
@@ -59,7 +59,8 @@ class Replay:
 
 
 def replay(votes, both_orders=True, **options):
-    return asyncio.run(compare(Replay(votes), Pair.of("q", "a", "b"), both_orders, len(votes), **options))
+    judge, pair = Judge.of(Replay(votes)), Pair.of("q", "a", "b")
+    return asyncio.run(compare(judge, pair, both_orders=both_orders, votes=len(votes), **options))
 
 
 _VOTE = st.sampled_from([None, 0, 0.3, 0.5, 0.7, 1])
@@ -78,11 +79,41 @@ def test_stopping_changes_no_verdict(votes, both_orders, probabilities):
 def test_a_tie_is_half_a_vote_and_a_failure_none():
     tied, half, failed = replay([(0.5, 0.5)]), replay([(1, 0.5)]), replay([(None, None)])
     assert (tied.verdict, tied.failure, tied.votes) == ("tie", None, {"A": 0, "B": 0, "failed": 0, "tie": 2})
-    assert (half.verdict, half.probability) == ("A", 0.75)
+    assert (half.verdict, half.share, half.probability) == ("A", 0.75, None)
     assert (failed.verdict, failed.probability, failed.failure) == (None, None, "unparsable")
     assert replay([(0.7, 0.3), (None, 0.3), (None, 0.3)], probabilities=True).probability == 0.7
     with pytest.raises(ValueError, match="either"):
         Judgment(tie=True, failure=Failure.UNPARSABLE)
+
+
+def test_two_agreeing_letters_are_no_probability_and_a_missing_one_outweighs_nothing():
+    with ScriptedServer(prefers_longer) as server, Judge.load(server.url) as judge:
+        result = judge.compare("q", "longer", "b", both_orders=True, probabilities=True)
+        assert (result.verdict, result.probability, result.probability_from) == ("A", None, None)
+        server.script = lambda call: with_logprobs(0.6) if call.responses[0] == "a" else judgment("A")
+        result = judge.compare("q", "a", "b", both_orders=True, probabilities=True)
+        assert (result.verdict, result.probability) == ("tie", None)
+    assert replay([(1, 0), (1, 1)], all_votes=True).probability_from == "votes"
+    assert Completion(chance_of_a=math.nan).chance_of_a is None
+
+
+@pytest.mark.parametrize(
+    ("logprobs", "expected"),
+    [
+        ({"A": math.log(0.55), "B": math.log(0.45), "C": None}, 0.55),
+        ({"A": math.log(0.55), "B": math.log(0.45), "C": math.nan}, 0.55),
+        ({"A": math.nan, "B": math.log(0.45)}, None),
+        ({"A": math.log(0.55), "B": math.nan}, None),
+        ({"A": math.log(0.55), "B": None}, None),
+        ({}, None),
+        ({"A": math.log(0.55)}, 0.55),
+        ({"A": math.log(0.8), "The": math.log(0.05)}, 0.8 / 0.85),
+        ({"A": math.log(0.5), "B": -math.inf}, 1),
+    ],
+)
+def test_a_figure_that_is_missing_is_never_read_as_certainty(logprobs, expected):
+    found = probability_of_a(["[[", "A", "]]"], lambda _: logprobs.items())
+    assert found == (expected and pytest.approx(expected))
 
 
 def test_the_sign_of_an_arena_hard_verdict_tells_a_win_from_a_tie():

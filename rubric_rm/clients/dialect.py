@@ -1,16 +1,19 @@
-"""How a request is worded for one server, which is learned from what that server turns down."""
+"""How servers differ: the wording that each takes, which is learned from its refusals, and whether it cuts prompts."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from rubric_rm.clients.base import Request
-from rubric_rm.clients.replies import ALTERNATIVES, failure_of
-from rubric_rm.clients.roles import alternating
+from rubric_rm.clients.probability import ALTERNATIVES
+from rubric_rm.clients.replies import failure_of
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure
-from rubric_rm.vision import with_image_parts
+from rubric_rm.vision import adds_bos, with_image_parts
 
 # Each is the name of a field to leave out, or of one of the changes below.
 Changes = frozenset[str]
@@ -24,6 +27,8 @@ _ABOUT_ONE_PROMPT = frozenset({_NO_LIMIT, _ALTERNATE})
 _NEUTRAL = {"top_p": 1.0, "repetition_penalty": 1.0}
 _NEUTRAL_SAMPLED = _NEUTRAL | {"top_k": -1, "min_p": 0.0}
 _NEARLY_GREEDY = 0.01
+# At /classify, vLLM applies the chat template itself. SGLang takes rendered `text`, and an older vLLM `input`.
+CLASSIFY_FIELDS = ("messages", "text", "input")
 
 _LOGPROBS = re.compile(r"log[ _-]?prob", re.IGNORECASE)
 _POSITIVE = re.compile(r"positive|greater than 0|> ?0|\(0(?:\.0)?, ?\d", re.IGNORECASE)
@@ -74,7 +79,7 @@ class Dialect:
             return body
         return {name: value for name, value in {**body, **self._extra}.items() if value is not None}
 
-    def cure(self, request: Request, changes: Changes, status: int, message: str) -> Changes:
+    def remedy(self, request: Request, changes: Changes, status: int, message: str) -> Changes:
         """The further changes that an error asks for, if any."""
         ours = {name: value for name, value in self.body(request, changes).items() if name not in self._extra}
         if "logprobs" in ours and (status == 403 or (status in (400, 422, 500, 501) and _LOGPROBS.search(message))):
@@ -113,3 +118,149 @@ class Dialect:
         if "temperature" in new:
             return "refuses the temperature that was asked for, and samples at its own. Its verdicts may not repeat."
         return f"refuses a temperature of 0, and is asked at {_NEARLY_GREEDY}." if _NOT_ZERO in new else None
+
+
+class ClassifyDialect:
+    """For a reward model behind `/classify`. `weights` is the folder or hub id where its tokenizer can be found."""
+
+    def __init__(self, model: str, weights: str, extra: Mapping[str, Any]) -> None:
+        self._model, self._weights, self._extra = model, weights, extra
+        # The one of CLASSIFY_FIELDS that the server has answered to.
+        self.field: str | None = None
+
+    def trial(self, field: str) -> dict[str, Any]:
+        """A request that needs no tokenizer."""
+        chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello."}]
+        return self._body(field, chat if field == "messages" else "Hello.")
+
+    def body(self, messages: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        assert self.field
+        chat = list(map(dict, messages))
+        return self._body(self.field, chat if self.field == "messages" else self._render(chat))
+
+    def _body(self, field: str, value: Any) -> dict[str, Any]:
+        # With its activation, vLLM would squash every large reward to 1.
+        settings = {} if field == "text" else {"model": self._model, "use_activation": False}
+        if field == "input":
+            settings["activation"] = False
+        return {name: value for name, value in {field: value, **settings, **self._extra}.items() if value is not None}
+
+    def _render(self, chat: list[dict[str, Any]]) -> str:
+        from jinja2 import TemplateError
+
+        for turns in (chat, alternating(chat)):
+            try:
+                text = self._tokenizer.apply_chat_template(turns, tokenize=False)
+                # The server's tokenizer would add a second.
+                return str(text.removeprefix(self._tokenizer.bos_token) if adds_bos(self._tokenizer) else text)
+            except TemplateError as error:
+                reason = error
+        raise RubricRMError(f"The chat template of {self._weights} refuses a conversation: {reason}. Mend its turns.")
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(self._weights, trust_remote_code=False)
+            tokenizer.get_chat_template()
+        except Exception as error:  # the hub's client and each tokenizer's reader have errors of their own
+            raise RubricRMError(
+                f"This server takes rendered text, and no chat template could be loaded from {self._weights!r:.200} "
+                f"({type(error).__name__}). Give --judge-model the model's hub id, or its folder on this machine."
+            ) from None
+        return tokenizer
+
+
+def alternating(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """For templates that have no system role, or that need user and assistant to take turns.
+
+    It is the same text, with system and tool turns given to the user, and neighbours of one role joined.
+    """
+    turns: list[Mapping[str, Any]] = []
+    for message in messages:
+        role, content = message["role"], message["content"]
+        if role == "tool":
+            content = _joined("Tool result:", content, " ")
+        if role in ("system", "tool"):
+            role = "user"
+        if turns and turns[-1]["role"] == role:
+            content = _joined(turns.pop()["content"], content, "\n\n")
+        turns.append({**message, "role": role, "content": content})
+    return turns
+
+
+def _joined(first: Any, second: Any, gap: str) -> Any:
+    if isinstance(first, str) and isinstance(second, str):
+        return first + gap + second
+    sides = ([{"type": "text", "text": side}] if isinstance(side, str) else side for side in (first, second))
+    return [part for side in sides for part in side]
+
+
+# No context is so small that a cut leaves fewer tokens.
+_FEWEST_KEPT = 250
+# Prose and code take three to five characters a token.
+_MOST_CHARACTERS_A_TOKEN = 6
+# What is kept is the context or half of it, give or take a few tokens.
+_ROUND, _SLACK = 1024, 5
+_PADDING = "\n1 2 3 4 5 6 7 8"
+_TEST_TOKENS = 16
+
+# The server's count for a request: 0 if it gives none, and None if it could not be reached.
+Count = Callable[[Request], Awaitable[int | None]]
+
+
+class CutPrompts:
+    """Finds out that a server has cut a prompt to fit its context and answered all the same, as Ollama does.
+
+    The only sign is its count of the prompt's tokens, and the model's tokenizer is not at hand. So a count that looks
+    like a cut is tested: with a few words added, a prompt that is read whole has another count, and a cut one the same.
+    """
+
+    def __init__(self) -> None:
+        self._cut_at: set[int] = set()
+        self._most_tokens = self._longest_whole = 0
+        self._counts_tokens = True
+
+    def suspects(self, request: Request, tokens: int, *, is_ollama: bool) -> bool:
+        if tokens < _FEWEST_KEPT or not self._counts_tokens:
+            return False
+        self._most_tokens = max(self._most_tokens, tokens)
+        if self._most_tokens > 2 * (tokens + _SLACK):
+            return False  # the context has held a prompt of twice the size
+        length, near = _length(request), tokens + _SLACK
+        is_round = near % (_ROUND if near > _ROUND else _ROUND // 4) <= 2 * _SLACK
+        is_untried = is_ollama and length > self._longest_whole
+        return is_round or is_untried or tokens in self._cut_at or length > _MOST_CHARACTERS_A_TOKEN * tokens
+
+    async def confirm(self, request: Request, tokens: int, count: Count) -> bool | None:
+        """Whether the prompt was cut, or None if the server did not answer the test."""
+        brief = replace(request.sampling, max_new_tokens=_TEST_TOKENS)
+        # Ollama drops whole turns first, the earliest but the system's, so that is where the words go.
+        turns = list(request.messages)
+        first = next((index for index, turn in enumerate(turns) if turn["role"] != "system"), 0)
+        turns[first] = {**turns[first], "content": _padded(turns[first]["content"])}
+        padded = await count(replace(request, messages=turns, sampling=brief, wants_chance=False))
+        if padded is None:
+            return None
+        if padded != tokens:
+            self._longest_whole = max(self._longest_whole, _length(request))
+            return False
+        if not self._cut_at:
+            # A gateway that reports one count for every prompt has cut nothing.
+            short = await count(Request([{**turn, "content": "Hi"} for turn in turns], brief))
+            if short is None:
+                return None
+            if short == tokens:
+                self._counts_tokens = False
+                return False
+        self._cut_at.add(tokens)
+        return True
+
+
+def _length(request: Request) -> int:
+    return sum(len(turn["content"]) for turn in request.messages)
+
+
+def _padded(content: str | list[object]) -> str | list[object]:
+    return content + _PADDING if isinstance(content, str) else [*content, {"type": "text", "text": _PADDING}]

@@ -39,7 +39,8 @@ def load_client(
     Several URLs with commas between them are replicas of one model, each given about `concurrency` calls.
     `model`, `timeout` (seconds per attempt), `retries` and `extra_body` are for servers, `batch_size` is for
     transformers, and `engine_args` go to `vllm.LLM`. `cache` is a SQLite file. A server's key is read from the first
-    of the environment variables `key_variables` that is set.
+    of the environment variables `key_variables` that is set. OPENAI_API_KEY counts only for OpenAI's host, and for
+    the server in OPENAI_BASE_URL.
     """
     judge = os.fspath(judge)
     if backend not in _BACKENDS:
@@ -106,7 +107,7 @@ def _local_client(
             "for vLLM, or pass a server's URL."
         )
     if checkpoint.is_scalar:
-        from rubric_rm.clients.local.classifier import ClassifierClient
+        from rubric_rm.clients.local.transformers import ClassifierClient
 
         if backend == "vllm" or engine_args:
             raise RubricRMError(

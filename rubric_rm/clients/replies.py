@@ -1,4 +1,4 @@
-"""What a model's replies mean: a server's completions and errors, and a verdict's log-probabilities."""
+"""What a server's replies mean: its completions, its rewards and its errors."""
 
 from __future__ import annotations
 
@@ -6,18 +6,15 @@ import json
 import math
 import re
 import time
-from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
-from itertools import accumulate
 from typing import Any, NamedTuple
 
-from rubric_rm.clients.base import Completion
+from rubric_rm.clients.base import CONTEXT_FULL, Completion, Request, rewarded
+from rubric_rm.clients.base import with_answer as with_answer
+from rubric_rm.clients.probability import probability_of_a, probability_of_first
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure
-from rubric_rm.core.marks import is_blank, without_thinking
-from rubric_rm.formats.builtin.published import GRAMMARS
 
 # The protocol has no code for these that all servers share, so their wording has to do.
 _OVERFLOW = re.compile(
@@ -39,7 +36,7 @@ class Reading(NamedTuple):
     is_ollama: bool = False
 
 
-def read_reply(body: bytes, grammar: str = "") -> Reading:
+def read_reply(body: bytes, request: Request) -> Reading:
     try:
         reply = json.loads(body)
         choice = reply["choices"][0]
@@ -50,14 +47,15 @@ def read_reply(body: bytes, grammar: str = "") -> Reading:
         # A model can spend its whole limit on hidden reasoning, but one that wrote no token has reached no limit.
         has_written = usage.get("completion_tokens") != 0 or any(map(message.get, ("content", *_REASONING)))
         failure = Failure.TRUNCATED if finish in _OUT_OF_TOKENS and has_written else None
+        is_full = failure and 0 < int(usage.get("completion_tokens") or 0) < request.sampling.max_new_tokens
         completion = Completion(
             text=_text(message.get("content")),
             reasoning=_text(next(filter(None, map(message.get, _REASONING)), "")),
             failure=Failure.REFUSED if refusal or finish == "content_filter" else failure,
-            detail=refusal,
+            detail=refusal or (CONTEXT_FULL if is_full else ""),
             prompt_tokens=int(usage.get("prompt_tokens") or 0),
             completion_tokens=int(usage.get("completion_tokens") or 0),
-            chance_of_a=_probability(choice["logprobs"], grammar) if choice.get("logprobs") else None,
+            chance_of_a=_probability(choice["logprobs"], request) if choice.get("logprobs") else None,
         )
         is_ollama = reply.get("system_fingerprint") == "fp_ollama"
         return Reading(with_answer(completion), _text(reply.get("model")), is_ollama)
@@ -65,30 +63,21 @@ def read_reply(body: bytes, grammar: str = "") -> Reading:
         return Reading()
 
 
-def with_answer(completion: Completion) -> Completion:
-    """A reasoning parser files all that a model wrote as reasoning if the model never opened a think block.
-
-    That is the answer only where the model ended by itself. Reasoning that was cut off is a draft.
-    """
-    if completion.reasoning and not completion.failure and is_blank(completion.text):
-        return replace(completion, text=completion.reasoning, reasoning="")
-    return completion
-
-
 def is_empty(completion: Completion) -> bool:
-    """Whether a server said nothing and gave no reason. A local model, whose `prompt` is known, means its silence."""
-    return not (completion.failure or completion.prompt) and completion.reward is None and is_blank(completion.text)
+    return completion.is_empty
 
 
-def _probability(logprobs: Any, grammar: str) -> float | None:
+def _probability(logprobs: Any, request: Request) -> float | None:
     try:
         steps = logprobs["content"]
-        return probability_of_a(
-            [step["token"] for step in steps],
-            lambda position: [(other["token"], other["logprob"]) for other in steps[position]["top_logprobs"]],
-            grammar,
-        )
-    except (LookupError, TypeError):
+
+        def alternatives(position: int) -> list[tuple[str, Any]]:
+            return [(other["token"], other.get("logprob")) for other in steps[position]["top_logprobs"]]
+
+        if request.choices and request.sampling.max_new_tokens == 1:
+            return probability_of_first(request.choices, steps[0]["token"], alternatives(0))
+        return probability_of_a([step["token"] for step in steps], alternatives, request.grammar)
+    except (LookupError, TypeError, AttributeError):
         return None  # the verdict itself is still good
 
 
@@ -118,43 +107,26 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
     return max(seconds, 0) if math.isfinite(seconds) else None
 
 
-ALTERNATIVES = 5  # the most that every server with log-probabilities returns
-# Our own formats' verdicts, from the surest sign: an answer block, a first line with the letter alone, double brackets.
-_VERDICTS = (
-    re.compile(r"<answer>\s*\[\[([AB])\]\]"),
-    re.compile(r"\A\W*(?:(?:Response|Assistant|Chatbot)\W*)?([AB])[^\w\n]*$", re.MULTILINE),
-    re.compile(r"(?:\A|\[\[)([AB])\]\]"),
-)
-_SHARES = {"A": 1.0, "B": 0.0}
-
-# The likeliest tokens at a position, each with its log-probability.
-Alternatives = Callable[[int], Iterable[tuple[str, float]]]
-
-
-def probability_of_a(tokens: Sequence[str], alternatives: Alternatives, grammar: str = "") -> float | None:
-    """At the token that begins the verdict, outside thinking. A tie among the alternatives counts half for each."""
-    text = "".join(tokens)
-    reply, rules = without_thinking(text, "").strip(), GRAMMARS.get(grammar)
-    if grammar:
-        match = rules.last_match(reply) if rules else None
-    else:
-        match = next((found[-1] for verdict in _VERDICTS if (found := list(verdict.finditer(reply)))), None)
-    # Thinking may also interrupt the reply, so the verdict is found again by the text that it stands in.
-    if match is None or (start := text.rfind(reply[match.start() :])) < 0:
+def read_classification(body: bytes) -> tuple[list[float], int] | None:
+    """The model's outputs and the count of tokens, in either server's reply."""
+    try:
+        reply = json.loads(body)
+        reply = reply[0] if isinstance(reply, list) else reply
+        outputs = reply["embedding"] if "embedding" in reply else reply["data"][0]["probs"]
+        usage = reply.get("usage") or reply.get("meta_info") or {}
+        numbers = [float(output) for output in (outputs if isinstance(outputs, list) else [outputs])]
+        return numbers, int(usage.get("prompt_tokens") or 0)
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
         return None
-    ends, offset = list(accumulate(map(len, tokens))), start + match.start(1) - match.start()
-    position = bisect_right(ends, offset)
-    share_of_a = rules.share_of_a if rules else _SHARES.get
-    mass: dict[float | None, float] = defaultdict(float)
-    for token, logprob in alternatives(position):
-        if word := re.fullmatch(r"\W*(\w+)\W*", token):
-            mass[share_of_a(word[1])] += math.exp(min(logprob, 0))
-    if (chosen := share_of_a(match[1])) is None or not mass[chosen]:
-        return None
-    # In "A>B" and "A=B" the first token is the same, and the sign tells a win from a tie.
-    if ">" in match[1] and (sign := bisect_right(ends, offset + match[1].index(">"))) != position:
-        signs = [(token.strip()[:1], math.exp(min(logprob, 0))) for token, logprob in alternatives(sign)]
-        if wins := sum(chance for mark, chance in signs if mark == ">"):
-            tied = mass[chosen] * (1 - wins / sum(chance for mark, chance in signs if mark in (">", "=")))
-            mass[chosen], mass[0.5] = mass[chosen] - tied, mass[0.5] + tied
-    return (mass[1] + mass[0.5] / 2) / (mass[1] + mass[0.5] + mass[0])
+
+
+def read_reward(body: bytes, name: str) -> Completion:
+    if (found := read_classification(body)) is None:
+        return Completion(failure=Failure.UNREACHABLE, detail="a reply without a reward")
+    outputs, tokens = found
+    if len(outputs) != 1:
+        raise RubricRMError(
+            f"{name} gives {len(outputs):,} numbers for a response, and a reward model gives one. Serve a sequence "
+            "classifier with one label."
+        )
+    return rewarded(outputs[0], tokens)

@@ -12,6 +12,7 @@ import json
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,20 +21,17 @@ from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 
-from rubric_rm.clients.base import LONGEST_BACKOFF_S, Client, Completion, Request, back_off
-from rubric_rm.clients.classify import FIELDS, Classifier, read_classification, read_reward
-from rubric_rm.clients.cut_prompts import CutPrompts
-from rubric_rm.clients.dialect import Changes, Dialect, is_about_roles
+from rubric_rm.clients.base import LONGEST_BACKOFF_S, Client, Completion, Request, back_off, check_kind
+from rubric_rm.clients.dialect import CLASSIFY_FIELDS, Changes, ClassifyDialect, CutPrompts, Dialect, is_about_roles
 from rubric_rm.clients.local.checkpoint import is_scalar, read_config
 from rubric_rm.clients.loop import run_sync
-from rubric_rm.clients.replies import failure_of, is_empty, read_reply, retry_after
+from rubric_rm.clients.replies import failure_of, read_classification, read_reply, read_reward, retry_after
 from rubric_rm.clients.served import ServedModel
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure
 from rubric_rm.formats import Format
 from rubric_rm.formats.base import SCALAR
 from rubric_rm.formats.registry import read_format
-from rubric_rm.judging.scalar import writes_no_text
 
 _LONGEST_RETRY_AFTER_S = 300
 _LARGEST_REPLY = 32 << 20
@@ -41,6 +39,7 @@ _CONNECT_TIMEOUT_S = 30
 _LISTING_TIMEOUT_S = 5
 _STARTS_AT_ONCE = 4
 _CLASSIFY = "classify"
+_OPENAI_KEY = "OPENAI_API_KEY"
 
 
 class _Reply(NamedTuple):
@@ -69,23 +68,24 @@ class ServerClient(Client):
         self._url, self._key_variable = _base_url(url, key_variables[0]), key_variables[0]
         self._is_scalar = url.rstrip("/").endswith(f"/{_CLASSIFY}")
         self._timeout, self._retries, self._extra = timeout, retries, dict(extra)
-        self._key = next(filter(None, (os.environ.get(name, "").strip() for name in key_variables)), "")
+        usable = [name for name in key_variables if name != _OPENAI_KEY or takes_openai_key(self._url)]
+        self._key = next(filter(None, (os.environ.get(name, "").strip() for name in usable)), "")
         if not (self._key.isascii() and self._key.isprintable()):
-            raise RubricRMError(f"The key in {' or '.join(key_variables)} holds a stray character. Set it again.")
+            raise RubricRMError(f"The key in {' or '.join(usable)} holds a stray character. Set it again.")
         address = urlsplit(self._url)
         is_direct = address.hostname in ("localhost", "127.0.0.1", "::1") or proxy_bypass(address.netloc)
         self._proxy = None if is_direct else getproxies().get(address.scheme)
         self._session: aiohttp.ClientSession | None = None
         self._slots = asyncio.Semaphore(concurrency)
         self._starts = asyncio.Semaphore(_STARTS_AT_ONCE)
-        self.concurrency = concurrency
+        self.concurrency, self._has_answered, self._gives_logprobs = concurrency, False, False
         try:
             self._model, self._folder = (model, model) if model else run_sync(self._only_model())
         except BaseException:
             self.close()
             raise
         self._dialect, self._cut_prompts = Dialect(self._model, self._extra), CutPrompts()
-        self._classifier, self._trying = Classifier(self._model, self._folder, self._extra), asyncio.Lock()
+        self._classifier, self._trying = ClassifyDialect(self._model, self._folder, self._extra), asyncio.Lock()
         self._served = ServedModel(self._url, self._model, self._listing)
         self._servers = self.servers = (self._served,)
         if not model:
@@ -111,7 +111,7 @@ class ServerClient(Client):
         """Find the field that `/classify` answers to. If there is none, return the most telling refusal."""
         refusals = []
         async with self._trying:
-            for field in () if self._classifier.field else FIELDS:
+            for field in () if self._classifier.field else CLASSIFY_FIELDS:
                 reply = await self._send(_CLASSIFY, self._classifier.trial(field), self._timeout)
                 if reply.status == 200 and read_classification(reply.body):
                     self._classifier.field = field
@@ -135,8 +135,7 @@ class ServerClient(Client):
             run_sync(session.close())
 
     async def _complete(self, request: Request) -> Completion:
-        if self._is_scalar and not request.wants_reward:
-            raise writes_no_text(self.name)
+        check_kind(self.name, self._is_scalar, request)
         send = self._send_to_classifier if request.wants_reward else self._send_reworded
         # A call keeps its slot while it backs off, so a struggling server sees less traffic and not more.
         async with self._slots:
@@ -147,14 +146,20 @@ class ServerClient(Client):
             attempt = 0
             while True:
                 reply, changes = await send(request)
+                if reply.status == 500 and request.wants_chance and attempt == min(self._retries, 1):
+                    reply, changes = await self._test_logprobs(request, changes, reply)
                 is_last = attempt == self._retries or (reply.wait or 0) > _LONGEST_RETRY_AFTER_S
                 if reply.status == 200:
+                    self._has_answered = True
                     completion = await self._accept(request, changes, reply, is_last)
                 elif failure := failure_of(reply.status, message := self._describe(reply)):
                     completion = Completion(failure=failure, detail=message)
                 elif reply.is_about_prompt:
                     completion = Completion(failure=Failure.REFUSED, detail=message)
-                elif reply.is_passing and not is_about_roles(reply.status, message):
+                # A gateway answers 404 while it restarts a model, and this address has answered before.
+                elif (reply.is_passing and not is_about_roles(reply.status, message)) or (
+                    reply.status == 404 and self._has_answered
+                ):
                     completion = Completion(failure=Failure.UNREACHABLE, detail=message)
                 else:
                     raise self._rejection(reply, request.wants_reward)
@@ -177,27 +182,45 @@ class ServerClient(Client):
                     self._note(note)
                 return reply, changes
             message = self._describe(reply)
-            cure = dialect.cure(request, changes, reply.status, message)
-            if not cure and reply.status in (400, 422) and not failure_of(reply.status, message):
+            more = dialect.remedy(request, changes, reply.status, message)
+            if not more and reply.status in (400, 422) and not failure_of(reply.status, message):
                 if request.prefill or await self._takes_other_text(body):
                     return reply._replace(is_about_prompt=True), changes
-                cure = dialect.optional(request, changes)  # not every server names the field that it does not know
-            if not cure:
+                more = dialect.optional(request, changes)  # not every server names the field that it does not know
+            if not more:
                 return reply, changes
-            changes |= cure
+            changes |= more
+
+    async def _test_logprobs(self, request: Request, changes: Changes, failed: _Reply) -> tuple[_Reply, Changes]:
+        """Some servers fail only on log-probabilities. That is the cause if the call works without, and not with."""
+        without = changes | {"logprobs"}
+        if "logprobs" in changes or "logprobs" in self._extra or failure_of(failed.status, self._describe(failed)):
+            return failed, changes
+        if (plain := await self._send_chat(request, without)).status != 200:
+            return failed, changes
+        if (again := await self._send_chat(request, changes)).status != 500:
+            return again, changes
+        self._note("fails when it is asked for log-probabilities. Those calls were made without, and have none.")
+        if not self._gives_logprobs:
+            self._dialect.learn(without)
+        return plain, without
+
+    async def _send_chat(self, request: Request, changes: Changes) -> _Reply:
+        return await self._send("chat/completions", self._dialect.body(request, changes), self._timeout)
 
     async def _accept(self, request: Request, changes: Changes, reply: _Reply, is_last: bool) -> Completion:
         """The completion in a successful reply, unless it is empty, another model's, or about a part of the prompt."""
         if request.wants_reward:
             await self._served.check()
             return read_reward(reply.body, self.name)
-        completion, model, is_ollama = read_reply(reply.body, request.grammar)
+        completion, model, is_ollama = read_reply(reply.body, request)
         if completion is None:
             return Completion(failure=Failure.UNREACHABLE, detail=self._describe(reply))
         # A model may have nothing to add to a reply that was begun for it.
-        if is_empty(completion) and not (request.prefill and is_last):
+        if completion.is_empty and not (request.prefill and is_last):
             return Completion(failure=Failure.UNREACHABLE, detail="an empty reply")
         await self._served.check(model)
+        self._gives_logprobs |= completion.chance_of_a is not None
         tokens = completion.prompt_tokens
         if self._cut_prompts.suspects(request, tokens, is_ollama=is_ollama):
             was_cut = await self._cut_prompts.confirm(request, tokens, partial(self._count_tokens, changes))
@@ -213,8 +236,8 @@ class ServerClient(Client):
         return completion
 
     async def _count_tokens(self, changes: Changes, request: Request) -> int | None:
-        reply = await self._send("chat/completions", self._dialect.body(request, changes), self._timeout)
-        if reply.status == 200 and (completion := read_reply(reply.body).completion):
+        reply = await self._send_chat(request, changes)
+        if reply.status == 200 and (completion := read_reply(reply.body, request).completion):
             return completion.prompt_tokens
         return None if reply.is_passing and not failure_of(reply.status, self._describe(reply)) else 0
 
@@ -293,6 +316,8 @@ class ServerClient(Client):
         remedy = "Check --judge-model, the sampling flags and --extra-body."
         if reply.status in (401, 403):
             remedy = f"Put a valid key in the environment variable {self._key_variable}."
+            if not self._key and os.environ.get(_OPENAI_KEY):
+                remedy += f" {_OPENAI_KEY} is sent only to OpenAI, or to the server in OPENAI_BASE_URL."
         elif wants_reward:
             remedy = "Check that it serves a reward model at /classify, for which SGLang needs --is-embedding."
         elif is_about_roles(reply.status, self._describe(reply)):
@@ -303,6 +328,21 @@ class ServerClient(Client):
                 "scalar reward model, pass --format scalar."
             )
         return RubricRMError(f"{self._url} turned the request down ({self._describe(reply)}). {remedy}")
+
+
+def takes_openai_key(url: str) -> bool:
+    """Whether `url` is OpenAI's, or the server that the user has named for that key in OPENAI_BASE_URL."""
+
+    def origin(address: str) -> tuple[str, str, int | None]:
+        parts = urlsplit(address.strip())
+        return parts.scheme, parts.hostname or "", parts.port or {"http": 80, "https": 443}.get(parts.scheme)
+
+    scheme, host, port = origin(url)
+    with suppress(ValueError):
+        if (scheme, host, port) == origin(os.environ.get("OPENAI_BASE_URL", "")):
+            return True
+    # Regional hosts are named as eu.api.openai.com is.
+    return (scheme, port) == ("https", 443) and f".{host}".endswith(".api.openai.com")
 
 
 def _models_in(listing: bytes) -> dict[str, str]:

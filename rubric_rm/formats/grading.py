@@ -15,7 +15,7 @@ from rubric_rm.core.marks import has_control_token, is_blank, split_thinking, st
 from rubric_rm.core.pair import Message, Prompt
 from rubric_rm.core.rubric import Criterion, Rubric
 from rubric_rm.formats import token
-from rubric_rm.formats.blocks import MAX_TRAILING_CHARACTERS
+from rubric_rm.formats.blocks import MAX_TRAILING_CHARACTERS, takes_back
 from rubric_rm.formats.render import Chat as Chat
 from rubric_rm.formats.render import Section, escaper, headed_chat
 
@@ -41,10 +41,8 @@ ONE_LEVEL = (
 )
 
 _MARKUP = r"(?i:\[ ?(?:yes|no) ?\]\]|(?:response|criterion|fault)(?: \d{1,3})?\])"
-_LEVEL = re.compile(r"\[\[ ?(-?\d{1,3}) ?\]\]|(-?\d{1,3})")
 _BLOCK = re.compile(r"<answer>([^<]*)</answer>")
-_YES_OR_NO = re.compile(r"\[\[ ?(yes|no) ?\]\]|(yes|no)", re.IGNORECASE)
-_RATING = re.compile(r"\[\[ ?(10|[1-9]) ?\]\]|(10|[1-9])")
+_YES_OR_NO, _RATING, _LEVEL = "yes|no", "10|[1-9]", r"-?\d{1,3}"
 _NUMBERED = re.compile(r"(?<!\d)(\d{1,3})[:.)]\s{0,8}(?:\[\[ ?)?(yes|no)\b", re.IGNORECASE)
 _ANOTHER_VERDICT = re.compile(r"\b(?:YES|NO)\b|(?:(?<=\[\[)|(?<=/)|(?<=or ))(?i:yes|no)\b")
 _ITEM_NUMBER = re.compile(r"\A[*#\s\[]{0,8}(?:Criterion \d{1,3}[:.)\]]|\d{1,3}[:.)]\s)[*\s]*")
@@ -144,7 +142,7 @@ def read_level(text: str, criterion: Criterion, prompt: str = "") -> GraderReply
 
 def read_criteria(text: str, count: int, prompt: str = "") -> list[GraderReply]:
     """One reply for each of `count` criteria. One that was skipped, or answered both ways, has no value."""
-    *pieces, _ = _BLOCK.split(split_thinking(strip_end_tokens(text)[0], prompt)[1])
+    *pieces, after = _BLOCK.split(split_thinking(strip_end_tokens(text)[0], prompt)[1])
     blocks = list(zip(pieces[::2], pieces[1::2], strict=True))
     found = [(n, word, reason) for reason, block in blocks for n, word in _numbered_words(block)]
     if not found and len(blocks) == count:
@@ -153,8 +151,12 @@ def read_criteria(text: str, count: int, prompt: str = "") -> list[GraderReply]:
     # A grader that counts from 0, or on from an earlier list, has put every answer in the wrong place.
     if any(not 1 <= number <= count for number, _, _ in found):
         found = []
+    # A verdict may be taken back after the last block, by its number or else as the last one given.
+    restated = [(n, word, "") for n, word in _numbered_words(after) if word.isupper() and any(n == f[0] for f in found)]
+    if found and not restated and takes_back(after, found[-1][1], _YES_OR_NO):
+        restated = [(found[-1][0], word, "") for word in ("yes", "no")]
     replies: dict[int, GraderReply] = {}
-    for number, word, reason in found:
+    for number, word, reason in found + restated:
         met = word.lower() == "yes"
         if number not in replies:
             replies[number] = GraderReply(met, _ITEM_NUMBER.sub("", reason).strip())
@@ -170,14 +172,14 @@ def _numbered_words(block: str) -> Iterator[tuple[int, str]]:
         yield from ((int(number), each) for each in (word, *_ANOTHER_VERDICT.findall(rest)))
 
 
-def _last_answer(text: str, prompt: str, choices: re.Pattern[str]) -> tuple[str | None, str, str | None]:
+def _last_answer(text: str, prompt: str, choices: str) -> tuple[str | None, str, str | None]:
     thinking, reply = split_thinking(strip_end_tokens(text)[0], prompt)
     before, opened, rest = reply.rpartition("<answer>")
     block, closed, after = rest.partition("</answer>")
     if not (opened and closed):
         return None, reply.strip(), "unclosed_answer" if opened else "missing_answer"
     word, reason = _word(block, choices), before.strip()
-    if word is None or (after and any(m[1] and m[1].lower() != word for m in choices.finditer(after))):
+    if word is None or takes_back(after, word, choices):
         return None, reply.strip(), "unclear_verdict"
     if "<answer>" in before:
         earlier, _, between = before.rpartition("<answer>")[2].partition("</answer>")
@@ -190,6 +192,6 @@ def _last_answer(text: str, prompt: str, choices: re.Pattern[str]) -> tuple[str 
     return word, reason, None if "[[" in block else "missing_brackets"
 
 
-def _word(block: str, choices: re.Pattern[str]) -> str | None:
-    match = choices.fullmatch(block.strip())
+def _word(block: str, choices: str) -> str | None:
+    match = re.fullmatch(rf"\[\[ ?({choices}) ?\]\]|({choices})", block.strip(), re.IGNORECASE)
     return (match[1] or match[2]).lower() if match else None

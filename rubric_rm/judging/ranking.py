@@ -10,6 +10,7 @@ from math import tanh
 from statistics import fmean
 from typing import Literal
 
+from rubric_rm.core.episode import public
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure, Judgment
 from rubric_rm.core.pair import Pair, Prompt
@@ -95,9 +96,14 @@ async def rank(
             prompt.conversation, responses[0], responses[1], None, prompt.images, prompt.rubric, prompt.reference
         )
         return await _rank_pair(judge, pair, votes, all_votes, probabilities)
-    # Identical responses enter once, and so have one score.
-    distinct: dict[Response, int] = {}
-    index_of = {place: distinct.setdefault(turns, len(distinct)) for place, turns in enumerate(responses) if turns}
+    # Responses that look the same to the judge enter once, and so have one score.
+    first_of: dict[Response, int] = {}
+    firsts = {place: first_of.setdefault(public(turns), place) for place, turns in enumerate(responses) if turns}
+    places = list(first_of.values())
+    distinct, index_of = (
+        [responses[place] for place in places],
+        {at: places.index(first) for at, first in firsts.items()},
+    )
     result = Ranking([None] * len(responses))
     with closing(Tournament(judge, prompt, distinct, probabilities=probabilities)) as tournament:
         if len(distinct) < 2:
@@ -113,7 +119,7 @@ async def rank(
 
 async def _rank_pair(judge: Judge, pair: Pair, votes: int, all_votes: bool, probabilities: bool) -> Ranking:
     result = Ranking([None, None])
-    if pair.a == pair.b:
+    if public(pair.a) == public(pair.b):
         result.record(0, 1, 0.5, "judge")
     else:
         found = await compare(

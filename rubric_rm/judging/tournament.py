@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal
 
+from rubric_rm.core.episode import public
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure, Judgment
 from rubric_rm.core.pair import Message, Pair, Prompt, Turns, as_messages, opposite
@@ -180,7 +181,7 @@ class Tournament:
         pair = Pair(prompt.conversation, a, b, None, prompt.images, prompt.rubric, prompt.reference)
         if self._schedule and judge.writes_scores:
             return await judge.write_scores(pair, match.judge_pass, self._defaults)
-        if self._schedule and a == b and match.first != match.second:
+        if self._schedule and match.first != match.second and public(a) == public(b):
             # A judge that must choose between identical responses could only show its liking for one side.
             return Decision.of(Judgment(tie=True), Answer())
         return await judge.decide(pair, vote=match.judge_pass, probabilities=self._probabilities)
@@ -322,7 +323,8 @@ async def knockout(judge: Judge, prompt: Prompt, responses: Sequence[Turns]) -> 
     if isinstance(responses, str) or not responses:
         raise RubricRMError("best_of needs a list of one or more responses.")
     turns = [as_messages(response, "assistant", "a response") for response in responses]
-    left, played, rounds = [index for index, response in enumerate(turns) if turns.index(response) == index], [], 0
+    shown = list(map(public, turns))
+    left, played, rounds = [index for index, response in enumerate(shown) if shown.index(response) == index], [], 0
 
     async def play(first: int, second: int) -> int:
         played.append(result := await compare(judge, prompt.pair(turns[first], turns[second]), both_orders=True))

@@ -7,6 +7,7 @@ import pytest
 
 from rubric_rm import Failure
 from rubric_rm.clients import Request, Sampling, load_client
+from rubric_rm.judging.asking import remedy
 from tests.clients.tiny_backends import CONTEXT, Reference, install_vllm
 from tests.scripted_server import ScriptedServer
 
@@ -18,7 +19,7 @@ def reference(tiny_model):
     return Reference(tiny_model)
 
 
-@pytest.fixture(params=["server", "transformers", "transformers' generate", "vllm stand-in", "cached"])
+@pytest.fixture(params=["server", "transformers", "copied caches", "vllm stand-in", "cached"])
 def client(request, tiny_model, reference, monkeypatch, tmp_path):
     with ExitStack() as stack:
         if request.param == "server":
@@ -27,8 +28,8 @@ def client(request, tiny_model, reference, monkeypatch, tmp_path):
             install_vllm(monkeypatch, reference)
             made = load_client(tiny_model, backend="vllm")
         else:
-            if request.param == "transformers' generate":  # as on a GPU, or with another architecture
-                monkeypatch.setattr("rubric_rm.clients.local.shared_prefix.can_share_prefixes", lambda _: False)
+            if request.param == "copied caches":  # as on a GPU, or with another architecture
+                monkeypatch.setattr("rubric_rm.clients.local.shared_prefix.has_plain_attention", lambda _: False)
             cache = tmp_path / "cache.db" if request.param == "cached" else None
             made = load_client(tiny_model, backend="transformers", cache=cache)
         yield stack.enter_context(closing(made))
@@ -63,6 +64,9 @@ def test_a_prompt_that_fits_is_answered_in_the_room_that_is_left(client, referen
     text = "z" * (CONTEXT - len(reference.encode(chat(""))) - 2)
     (completion,) = complete(client, Request(chat(text), Sampling(max_new_tokens=500)))
     assert completion.failure is Failure.TRUNCATED and completion.text
+    assert "longer context" in remedy(completion.failure, completion.detail)
+    (short,) = complete(client, Request(chat("Hi"), SHORT))
+    assert remedy(short.failure, short.detail) == "Raise --max-new-tokens."
 
 
 def test_votes_differ_from_each_other_and_repeat_in_any_company(client):

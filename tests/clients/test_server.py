@@ -6,11 +6,12 @@ from email.utils import formatdate
 import pytest
 from aiohttp import web
 
-from rubric_rm import Failure, RubricRMError
+from rubric_rm import Failure, Judge, RubricRMError
 from rubric_rm.clients import Request, Sampling, load_client
 from rubric_rm.clients.replies import retry_after
+from rubric_rm.clients.server import takes_openai_key
 from tests.clients.test_contract import chat, complete
-from tests.scripted_server import ScriptedServer, completion, error
+from tests.scripted_server import ScriptedServer, completion, error, judgment, with_logprobs
 
 KEY = "scripted-key-0123456789"
 
@@ -125,15 +126,78 @@ def test_concurrency_is_bounded():
     assert server.most_in_flight == 4
 
 
-@pytest.mark.parametrize("variable", ["RUBRIC_RM_API_KEY", "OPENAI_API_KEY"])
-def test_the_key_is_sent_and_never_repeated(variable, monkeypatch):
-    monkeypatch.setenv(variable, KEY + "\n")
+def test_the_key_is_sent_and_never_repeated(monkeypatch):
+    monkeypatch.setenv("RUBRIC_RM_API_KEY", KEY + "\n")
     lost, calls = ask([lambda: error(500, f"echo {KEY}")], retries=0)
     assert calls[0].headers["Authorization"] == f"Bearer {KEY}"
     assert "echo [key]" in lost.detail
     with pytest.raises(RubricRMError, match="RUBRIC_RM_API_KEY") as refusal:
         ask([lambda: error(401, f"bad key {KEY} \x1b[2J")])
     assert KEY not in str(refusal.value)
+
+
+def test_openais_key_goes_only_to_the_server_that_was_named_for_it(monkeypatch):
+    monkeypatch.delenv("RUBRIC_RM_API_KEY", raising=False)
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with ScriptedServer(lambda _: "fine") as named, ScriptedServer(lambda _: error(401)) as other:
+        monkeypatch.setenv("OPENAI_BASE_URL", named.url)
+        with closing(load_client(named.url)) as client:
+            complete(client, Request(chat("Hi")))
+        with closing(load_client(other.url)) as client, pytest.raises(RubricRMError, match="sent only to OpenAI"):
+            complete(client, Request(chat("Hi")))
+    assert named.calls[0].headers["Authorization"] == f"Bearer {KEY}"
+    assert "Authorization" not in other.calls[0].headers
+
+
+@pytest.mark.parametrize(
+    ("url", "is_taken"),
+    [
+        ("https://api.openai.com/v1", True),
+        ("https://EU.api.openai.com:443/v1", True),
+        ("http://api.openai.com/v1", False),
+        ("https://api.openai.com.example/v1", False),
+        ("https://myapi.openai.com/v1", False),
+        ("https://judge.example/api.openai.com", False),
+    ],
+)
+def test_which_addresses_are_openais(url, is_taken, monkeypatch):
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
+    assert takes_openai_key(url) is is_taken  # the rule alone: nothing is contacted
+
+
+def test_no_identity_holds_the_extra_body_as_typed():
+    with ScriptedServer() as server, Judge.load(server.url, extra_body={"api_key": KEY}) as judge:
+        assert KEY not in f"{judge.client.identity} {judge.settings} {judge!r} {judge.client.loaded_from}"
+        assert judge.client.full_identity == f'scripted at {server.url} with {{"api_key": "{KEY}"}}'
+        with Judge.load(server.url, extra_body={"api_key": "another"}) as other:
+            assert other.settings != judge.settings
+
+
+@pytest.mark.parametrize("retries", [0, 1, 6])
+def test_a_server_that_fails_only_on_log_probabilities_is_asked_without(retries):
+    def script(call):
+        return error(500, "Internal Server Error") if call.body.get("logprobs") else judgment("B")
+
+    with ScriptedServer(script) as server, Judge.load(server.url, retries=retries) as judge:
+        with pytest.warns(UserWarning, match="fails when it is asked for log-probabilities"):
+            result = judge.compare("q", "a", "b", probabilities=True)
+        assert (result.verdict, result.probability, len(judge.notes)) == ("B", None, 1)
+        server.calls.clear()
+        assert judge.compare("q", "c", "d", probabilities=True).verdict == "B" and len(server.calls) == 1
+
+
+def test_errors_that_pass_cost_no_probability():
+    with ScriptedServer(lambda _: error(500) if len(server.calls) < 3 else with_logprobs(0.7)) as server:  # noqa: SIM117
+        with Judge.load(server.url) as judge:
+            assert (judge.compare("q", "a", "b", probabilities=True).probability, judge.notes) == (0.7, [])
+
+
+def test_a_404_is_tried_again_only_where_the_address_has_answered():
+    with pytest.raises(RubricRMError, match="base URL"):
+        ask([lambda: error(404)])
+    with ScriptedServer(lambda _: error(404) if len(server.calls) == 2 else "fine") as server:  # noqa: SIM117
+        with closing(load_client(server.url)) as client:
+            assert [complete(client, Request(chat(text)))[0].text for text in "ab"] == ["fine", "fine"]
 
 
 def test_a_redirect_is_not_followed():

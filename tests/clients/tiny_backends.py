@@ -34,6 +34,12 @@ class Reference:
             new.append(int(torch.multinomial(chances, 1, generator=generator) if temperature else logits.argmax()))
         return new, "stop" if new[-1] == self.tokenizer.eos_token_id else "length"
 
+    def logprobs(self, prompt):
+        import torch
+
+        with torch.inference_mode():
+            return self.model(torch.tensor([prompt])).logits[0, -1].log_softmax(-1).tolist()
+
     def serve(self, call):
         prompt, limit = self.encode(call.body["messages"]), call.body.get("max_tokens")
         if len(prompt) + (limit or 1) > CONTEXT:
@@ -41,7 +47,8 @@ class Reference:
         new, reason = self.generate(
             prompt, limit or CONTEXT - len(prompt), call.body["temperature"], call.body.get("seed")
         )
-        return completion(self.tokenizer.decode(new[:-1] if reason == "stop" else new), reason)
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": len(new)}
+        return completion(self.tokenizer.decode(new[:-1] if reason == "stop" else new), reason, usage=usage)
 
 
 class Engine:
@@ -64,12 +71,20 @@ class Engine:
         request_id, (prompt, params) = self.requests.popitem()  # out of order, as real requests finish
         new, reason = self.reference.generate(prompt, params.max_tokens, params.temperature, params.seed)
         choice = SimpleNamespace(token_ids=new, finish_reason=reason)
+        if params.allowed_token_ids:
+            logprobs = self.reference.logprobs(prompt)
+            choice.token_ids = [max(params.allowed_token_ids, key=logprobs.__getitem__)]
+            choice.logprobs = [{token: SimpleNamespace(logprob=logprobs[token]) for token in params.logprob_token_ids}]
         return [SimpleNamespace(request_id=request_id, finished=True, outputs=[choice])]
 
 
 def install_vllm(monkeypatch, reference):
     modules = {
-        "vllm": {"LLM": lambda model, *, revision, tokenizer_revision: SimpleNamespace(llm_engine=Engine(reference))},
+        "vllm": {
+            "LLM": lambda model, *, revision, tokenizer_revision, max_model_len: SimpleNamespace(
+                llm_engine=Engine(reference)
+            )
+        },
         "vllm.inputs": {"tokens_input": lambda ids: {"type": "token", "prompt_token_ids": ids}},
         "vllm.sampling_params": {"SamplingParams": SimpleNamespace, "RequestOutputKind": SimpleNamespace(FINAL_ONLY=2)},
     }

@@ -76,6 +76,8 @@ def test_thinking_never_reaches_the_grader(response):
         (f"{YES} or <answer>[[N", None, "unclosed_answer"),
         (f"{YES} and then <answer>maybe</answer>", None, "unclear_verdict"),
         (f"{YES} I mean [[NO]]", None, "unclear_verdict"),
+        (f"It gives one. {YES} Wait, it is wrong.\n\n**Answer: NO**", None, "unclear_verdict"),
+        (f"It gives one. {YES} There is no doubt. Answer: yes", True, None),
         (grading.ONE_CRITERION, None, "unclear_verdict"),
         ("<answer>[[YES]] or [[NO]]</answer>", None, "unclear_verdict"),
     ],
@@ -102,6 +104,9 @@ def test_a_target_reads_back_and_an_open_think_block_hides_the_answer():
         ("<answer>2: [[YES]]</answer>", [None, True]),
         ("<answer>0: [[YES]]</answer><answer>1: [[NO]]</answer>", [None, None]),
         ("<answer>1: [[YES]]</answer><answer>1: [[NO]]</answer><answer>2: [[NO]]</answer>", [None, False]),
+        (f"a {NO} b {YES} Wait. Final answer: NO", [False, None]),
+        (f"a {NO} b {YES} Correction, 1: YES", [None, True]),
+        (f"a {NO} b {YES} In short, 1: NO and 2: YES", [False, True]),
         (grading.SEVERAL_CRITERIA, [None, None]),
     ],
 )
@@ -114,6 +119,10 @@ def test_reading_several_verdicts(text, values):
 )
 def test_reading_a_rating(block, value):
     assert read_rating(f"So. <answer>{block}</answer>").value == value
+
+
+def test_a_rating_that_is_taken_back_is_unclear():
+    assert read_rating("So. <answer>[[9]]</answer> No, wait. Final rating: 2").value is None
 
 
 def test_a_reward_file_can_import_it_without_any_library():

@@ -1,4 +1,7 @@
-"""Sampling, for local judges and for CPU rollouts. Samples share a row until they differ, and leave when they end."""
+"""The one decoding loop, for local judges and for CPU rollouts.
+
+Samples share a row until they differ, and leave when they end.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +12,16 @@ from typing import Any, Protocol
 import torch
 from torch.nn import functional
 
-from rubric_rm.clients.local.shared_prefix import Prompts, SharedPrefixDecoder, can_share_prefixes
+from rubric_rm.clients.local.shared_prefix import Prompts, SharedPrefixDecoder, can_share_prefixes, common_length
 from rubric_rm.vision import with_token_types
 
 
 @dataclass(frozen=True)
 class DecodingParams:
-    """As in vLLM's `SamplingParams`. `top_logprobs` is how many of the likeliest tokens are noted at each position."""
+    """As in vLLM's `SamplingParams`. `top_logprobs` is how many of the likeliest tokens are noted at each position.
+
+    If any tokens are `allowed`, no other can be drawn.
+    """
 
     max_tokens: int
     temperature: float = 1.0
@@ -23,6 +29,7 @@ class DecodingParams:
     top_k: int = -1
     min_tokens: int = 0
     top_logprobs: int = 0
+    allowed: tuple[int, ...] = ()
 
 
 @dataclass(eq=False)
@@ -56,7 +63,7 @@ def decode(decoder: Decoder, generations: Sequence[Generation], end_tokens: Coll
         for row, members in enumerate(rows):
             if written <= members[0].params.min_tokens:
                 logits[row, list(end_tokens)] = -torch.inf
-            sample_next_token(members, logits[row])
+            _sample_next_token(members, logits[row])
             for each in members:
                 if each.tokens[-1] in end_tokens or written >= each.params.max_tokens or each.is_cancelled():
                     yield each
@@ -70,9 +77,13 @@ def decode(decoder: Decoder, generations: Sequence[Generation], end_tokens: Coll
         logits = decoder.step(torch.tensor([token for _, token in branches]))
 
 
-def sample_next_token(generations: Sequence[Generation], logits: torch.Tensor) -> None:
+def _sample_next_token(generations: Sequence[Generation], logits: torch.Tensor) -> None:
     """Add an independent token to each, with its log-probability under the distribution that it was drawn from."""
-    params, tokens = generations[0].params, logits.argmax().repeat(len(generations))
+    params = generations[0].params
+    if allowed := list(params.allowed):
+        logits, own = torch.full_like(logits, -torch.inf), logits[allowed]
+        logits[allowed] = own
+    tokens = logits.argmax().repeat(len(generations))
     if params.top_logprobs:
         values, likeliest = logits.log_softmax(-1).topk(params.top_logprobs)
         for generation in generations:
@@ -106,71 +117,84 @@ class Decoder(Protocol):
         """Go on with these rows alone. One that is named twice becomes two."""
 
 
-def decoder_for(model: Any) -> Decoder:
-    return SharedPrefixDecoder(model) if can_share_prefixes(model) else CopiedPrefixDecoder(model)
+def decoder_for(model: Any, image_inputs: Mapping[str, Any] | None = None) -> Decoder:
+    return SharedPrefixDecoder(model) if can_share_prefixes(model) else CopiedPrefixDecoder(model, image_inputs)
+
+
+def reads_shared_start_once(model: Any) -> bool:
+    """Recurrent and convolutional layers can go on from a cache by one token only."""
+    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+    return kinds <= {"full_attention", "sliding_attention"} and not getattr(model, "_is_stateful", False)
 
 
 class CopiedPrefixDecoder:
-    """Works for any causal model: each row gets its own copy of its prompt's cache."""
+    """Works for any causal model on any device: each row gets its own copy of its prompt's cache.
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    `image_inputs` are the processor's, for the prompts in their order.
+    """
+
+    def __init__(self, model: Any, image_inputs: Mapping[str, Any] | None = None) -> None:
+        self._model, self._image_inputs = model, image_inputs or {}
 
     def prefill(self, prompts: Prompts, owners: Sequence[int], max_tokens: int) -> torch.Tensor:
-        width = max(map(len, prompts))
-        tokens = torch.tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts])
-        self._mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
         self._cache: Any = None
-        logits = self._forward(tokens)
-        self.keep(torch.tensor(owners))
-        return logits[list(owners)]
+        self._offsets = self._tensor([[0]] * len(prompts))
+        if max_tokens == 1 and len(prompts) > 1 and not self._image_inputs and reads_shared_start_once(self._model):
+            shared = min(common_length(prompts[0][:-1], prompt[:-1]) for prompt in prompts)
+            if 2 * shared > max(map(len, prompts)):
+                return self._read_endings(prompts, shared)[list(owners)]
+        width = max(map(len, prompts))
+        self._tokens = self._tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts])
+        self._mask = self._tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+        inputs = with_token_types(self._model, self._tokens, self._image_inputs)
+        if "image_grid_thw" in inputs:
+            # M-RoPE gives an image fewer positions than tokens. The model works them out, and notes each row's offset.
+            logits = self._forward(self._tokens, position_ids=None, **inputs)
+            self._offsets = self._model.base_model.rope_deltas.to(self._model.device)
+        else:
+            logits = self._forward(self._tokens, **inputs)
+        if max_tokens > 1:
+            self.keep(torch.tensor(owners))
+        return logits[list(owners), -1]
 
     def step(self, tokens: torch.Tensor) -> torch.Tensor:
         self._mask = functional.pad(self._mask, (0, 1), value=1)
-        return self._forward(tokens[:, None])
+        self._tokens = torch.cat((self._tokens, tokens[:, None].to(self._model.device)), 1)
+        # A state-space model keeps no cache of this kind, and reads its rows again.
+        return self._forward(self._tokens if self._cache is None else self._tokens[:, -1:])[:, -1]
 
     def keep(self, rows: torch.Tensor) -> None:
-        self._cache.reorder_cache(rows)
-        self._mask = self._mask[rows]
+        rows = rows.to(self._model.device)
+        self._tokens, self._mask, self._offsets = self._tokens[rows], self._mask[rows], self._offsets[rows]
+        if self._cache is not None:
+            self._cache.reorder_cache(rows)
 
-    def _forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        positions = (self._mask.cumsum(-1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        output = self._model(
-            tokens,
-            attention_mask=self._mask,
-            position_ids=positions,
-            past_key_values=self._cache,
-            use_cache=True,
-            logits_to_keep=1,
-        )
-        self._cache = output.past_key_values
-        return output.logits[:, -1]
-
-
-class ImageDecoder:
-    """The samples of one prompt with its images. Without padding, the model works out its own positions."""
-
-    def __init__(self, model: Any, image_inputs: Mapping[str, Any]) -> None:
-        self._model, self._image_inputs = model, image_inputs
-
-    def prefill(self, prompts: Prompts, owners: Sequence[int], max_tokens: int) -> torch.Tensor:
-        tokens = torch.tensor(prompts)
-        self._model.base_model.rope_deltas = None  # M-RoPE models keep the last prompt's offset
-        self._cache: Any = None
-        logits = self._forward(tokens, **with_token_types(self._model, tokens, self._image_inputs))
-        self.keep(torch.tensor(owners))
-        return logits[list(owners)]
-
-    def step(self, tokens: torch.Tensor) -> torch.Tensor:
-        return self._forward(tokens[:, None])
-
-    def keep(self, rows: torch.Tensor) -> None:
-        self._cache.reorder_cache(rows)
+    def _read_endings(self, prompts: Prompts, shared: int) -> torch.Tensor:
+        """The next logits of prompts whose first `shared` tokens are read once. No token sees the padding."""
+        self._tokens, self._offsets = self._tensor([prompts[0][:shared]]), self._offsets[:1]
+        self._mask = torch.ones_like(self._tokens)
+        self._forward(self._tokens)
+        self.keep(torch.zeros(len(prompts), dtype=torch.long))
+        width = max(map(len, prompts))
+        self._mask = functional.pad(self._mask, (0, width - shared), value=1)
+        lasts, places = self._tensor([len(prompt) - shared - 1 for prompt in prompts]).unique(return_inverse=True)
+        endings = self._tensor([prompt[shared:] + (0,) * (width - len(prompt)) for prompt in prompts])
+        return self._forward(endings, logits_to_keep=lasts)[range(len(prompts)), places]
 
     def _forward(self, tokens: torch.Tensor, **inputs: Any) -> torch.Tensor:
-        output = self._model(input_ids=tokens, past_key_values=self._cache, use_cache=True, logits_to_keep=1, **inputs)
-        self._cache = output.past_key_values
-        logits = output.logits[:, -1]
-        # In a response, the trainer would take this token for a part of an image, and fail.
-        logits[:, self._model.config.image_token_id] = -torch.inf
+        positions = (self._mask.cumsum(-1) - 1).clamp(min=0)[:, -tokens.shape[1] :] + self._offsets
+        inputs = {"position_ids": positions, "logits_to_keep": 1} | inputs
+        output = self._model(
+            input_ids=tokens, attention_mask=self._mask, past_key_values=self._cache, use_cache=True, **inputs
+        )
+        self._cache, logits = output.get("past_key_values"), output.logits.float()
+        if (image_token := getattr(self._model.config, "image_token_id", None)) is not None:
+            # In a response, the trainer would take this token for a part of an image, and fail.
+            logits = logits.masked_fill(torch.arange(logits.shape[-1], device=logits.device) == image_token, -torch.inf)
         return logits
+
+    def _tensor(self, rows: Any) -> torch.Tensor:
+        return torch.tensor(rows, device=self._model.device)
+
+
+ImageDecoder = CopiedPrefixDecoder

@@ -4,28 +4,30 @@ from __future__ import annotations
 
 import asyncio
 import gc
+import math
 import re
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from rubric_rm.clients.base import Client, Completion, Request
+from rubric_rm.clients.base import CONTEXT_FULL, Client, Completion, Request, check_kind
+from rubric_rm.clients.dialect import alternating
 from rubric_rm.clients.local.checkpoint import Checkpoint
-from rubric_rm.clients.replies import probability_of_a
-from rubric_rm.clients.roles import alternating
+from rubric_rm.clients.probability import probability_of_a
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.images import open_image
 from rubric_rm.core.judgment import Failure
 from rubric_rm.formats import Format
-from rubric_rm.judging.scalar import writes_no_text
 from rubric_rm.vision import is_processor, load_tokenizer, process, render_chat, text_side
 
 # The log-probabilities of the likeliest tokens at one position.
 TopLogprobs = Mapping[int, float]
+_REPLY = "RubricRMReplyBeginsHere"
+_TAIL = 32
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
@@ -39,6 +41,8 @@ class Job:
     tokens: list[int] = field(default_factory=list)
     images: list[Any] = field(default_factory=list)
     limit: int = 0  # new tokens: the request's limit, or what is left of the context
+    allowed: tuple[int, ...] = ()  # the first token of each of the request's choices
+    segments: list[int] = field(default_factory=list)  # which of two texts each token is from
 
     def settle(self, completion: Completion) -> None:
         """Hand over the result, from any thread."""
@@ -52,6 +56,8 @@ class Job:
 
 class LocalClient(Client):
     """Loads on the first call, so that a run which is refused, finished or cached never pays for the weights."""
+
+    needs_chat_template = True
 
     def __init__(self, checkpoint: Checkpoint, concurrency: int) -> None:
         self.name, self.identity, self.concurrency = checkpoint.source, checkpoint.identity, concurrency
@@ -90,8 +96,7 @@ class LocalClient(Client):
     async def _complete(self, request: Request) -> Completion:
         if request.wants_reward and not self._checkpoint.is_scalar:
             raise RubricRMError(f"{self.name} is no scalar reward model, by its config.json. Drop --format scalar.")
-        if self._checkpoint.is_scalar and not request.wants_reward:
-            raise writes_no_text(self.name)
+        check_kind(self.name, self._checkpoint.is_scalar, request)
         if request.images and not is_processor(self._processor):
             raise RubricRMError(f"{self.name} cannot see images. Use a vision-language model as the judge.")
         job = Job(request, asyncio.get_running_loop().create_future())
@@ -124,19 +129,29 @@ class LocalClient(Client):
         return self._generate(fitting) if fitting else []
 
     def _prepare(self, job: Job) -> bool:
-        job.prompt = self._render(job.request)
-        job.images = list(map(open_image, job.request.images))
-        if job.images:
-            # The pixels are made again for each batch, since hundreds of waiting calls could not all hold them.
-            job.tokens = process(self._processor, job.prompt, job.images)[0]
+        request, job.images = job.request, list(map(open_image, job.request.images))
+        if request.choices:
+            job.prompt = self._render_up_to_reply(request)
+            # The prompt is encoded with an answer behind it, since a tokenizer may join a space to the next word.
+            first, second = (self._encode(job.prompt[-_TAIL:] + choice) for choice in request.choices)
+            at = next(place for place, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+            job.tokens = self._encode(job.prompt + request.choices[0], job.images)[: at - len(first)]
+            job.allowed, job.limit = (first[at], second[at]), 1
         else:
-            job.tokens = self._tokenizer(job.prompt, add_special_tokens=False, verbose=False)["input_ids"]
-        job.limit = job.request.sampling.max_new_tokens
+            job.prompt = self._render(request.messages, len(job.images), open_turn=True) + self._encodable(
+                request.prefill
+            )
+            job.tokens, job.limit = self._encode(job.prompt, job.images), request.sampling.max_new_tokens
         if context := self._context_length():
             job.limit = min(job.limit, context - len(job.tokens))
         if job.limit < 1:
             self._overflow(job, context)
         return job.limit >= 1
+
+    def _encode(self, text: str, images: Sequence[Any] = ()) -> list[int]:
+        if images:  # their pixels are made again for each batch, since hundreds of waiting calls could not hold them
+            return process(self._processor, text, images)[0]
+        return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def _overflow(self, job: Job, context: int | None) -> None:
         detail = f"the prompt has {len(job.tokens)} tokens, and the model's context holds {context}"
@@ -146,40 +161,50 @@ class LocalClient(Client):
         self, job: Job, tokens: Sequence[int], top_logprobs: Sequence[TopLogprobs] = (), *, stopped: bool
     ) -> None:
         """Settle `job` with `tokens`, whose last is the end token if the model `stopped` by itself."""
-        decode, probability = self._tokenizer.decode, None
-        if top_logprobs and job.request.wants_chance:
-            probability = probability_of_a(
+        request, decode = job.request, self._tokenizer.decode
+        done = Completion(prompt=job.prompt, prompt_tokens=len(job.tokens), completion_tokens=len(tokens))
+        if job.allowed:
+            first, second = (top_logprobs[0].get(token, math.nan) for token in job.allowed)
+            chance = (1 + math.tanh((first - second) / 2)) / 2 if request.wants_chance else None
+            # Broken weights give NaN, and then a token that is neither choice.
+            text = dict(zip(job.allowed, request.choices, strict=True)).get(tokens[0], "")
+            return job.settle(replace(done, text=text, chance_of_a=chance))
+        if top_logprobs and request.wants_chance:
+            chance = probability_of_a(
                 [decode([token]) for token in tokens],
                 lambda position: [(decode([token]), logprob) for token, logprob in top_logprobs[position].items()],
-                job.request.grammar,
+                request.grammar,
             )
+            done = replace(done, chance_of_a=chance)
+        if not stopped:
+            detail = CONTEXT_FULL if len(tokens) < request.sampling.max_new_tokens else ""
+            done = replace(done, failure=Failure.TRUNCATED, detail=detail)
         # Special tokens stay, because some models mark their private reasoning with them.
-        text = decode(tokens[:-1] if stopped else tokens, skip_special_tokens=False)
-        job.settle(
-            Completion(
-                text=text,
-                failure=None if stopped else Failure.TRUNCATED,
-                prompt=job.prompt,
-                prompt_tokens=len(job.tokens),
-                completion_tokens=len(tokens),
-                chance_of_a=probability,
-            )
-        )
+        job.settle(replace(done, text=decode(tokens[:-1] if stopped else tokens, skip_special_tokens=False)))
 
-    def _render(self, request: Request) -> str:
+    def _render_up_to_reply(self, request: Request) -> str:
+        """All that stands before the answer in a finished chat, as in training. A thinking model's has no thinking."""
+        answered = [*request.messages, {"role": "assistant", "content": _REPLY}]
+        before = self._render(answered, len(request.images), open_turn=False).rpartition(_REPLY)[0]
+        return before or self._render(request.messages, len(request.images), open_turn=True)
+
+    def _render(self, messages: Sequence[Mapping[str, Any]], images: int, *, open_turn: bool) -> str:
         from jinja2 import TemplateError
 
-        chats = [request.messages, alternating(request.messages)]
-        if any(turn["role"] == "system" for turn in request.messages) and self._drops_system_turn:
+        chats = [messages, alternating(messages)]
+        if any(turn["role"] == "system" for turn in messages) and self._drops_system_turn:
             del chats[0]
         for chat in chats:
             try:
-                text = render_chat(self._processor, chat, len(request.images), open_turn=not request.wants_reward)
-                # A tokenizer refuses lone surrogates, which JSON files can hold.
-                return _SURROGATE.sub("\ufffd", text + request.prefill)
+                return self._encodable(render_chat(self._processor, chat, images, open_turn=open_turn))
             except TemplateError as error:
                 reason = error
         raise RubricRMError(f"The chat template of {self.name} refuses the prompt: {reason}. Try another --format.")
+
+    @staticmethod
+    def _encodable(text: str) -> str:
+        """A tokenizer refuses lone surrogates, which a program's strings can hold."""
+        return _SURROGATE.sub("\ufffd", text)
 
     @cached_property
     def _drops_system_turn(self) -> bool:
@@ -203,7 +228,7 @@ class LocalClient(Client):
             tokenizer = load_tokenizer(
                 self._checkpoint.source, revision=self._checkpoint.revision, trust_remote_code=False
             )
-        if not tokenizer.chat_template:
+        if self.needs_chat_template and not tokenizer.chat_template:
             raise RubricRMError(f"{self.name} has no chat template. Use an instruction-tuned model as the judge.")
         return tokenizer
 
@@ -224,5 +249,6 @@ class LocalClient(Client):
             reason = " ".join(str(error).split())[:400]
             raise RubricRMError(
                 f"Cannot load the judge {self.name} ({type(error).__name__}: {reason}). Check that it is a complete "
-                "language model that fits in memory, or serve it and pass its URL."
+                "model that fits in memory, or serve it and pass its URL. vLLM takes max_model_len and "
+                "gpu_memory_utilization in --engine-args."
             ) from error

@@ -1,4 +1,4 @@
-"""Decoding on a CPU that reads once what prompts have in common, for the transformers client and CPU rollouts."""
+"""The fast path on a CPU: what prompts have in common is read once, and weights are laid out once."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ _ATTENTION_NAME = "rubric_rm_shared_prefix"
 _PLAIN_ATTENTION = frozenset({"llama", "mistral", "qwen2", "qwen3", "smollm3"})
 _FIRST_ROOM = 16
 _PASS_TOKENS = 256
+_USUAL_ROWS = 32
 
 Prompts = Sequence[tuple[int, ...]]
 
@@ -39,7 +40,7 @@ def can_share_prefixes(model: Any) -> bool:
 class SharedPrefixDecoder:
     """Keeps one copy of each prompt's keys and values, which all its samples attend to in one matrix product.
 
-    Where prompts begin alike, as under one system prompt or in one cohort, that part is read only once.
+    Where prompts begin alike, as under one system prompt or in one group, that part is read only once.
     Decoding on a CPU is bound by memory traffic, and transformers' own cache is copied whole at every token.
     """
 
@@ -87,7 +88,8 @@ class SharedPrefixDecoder:
             return self._attend_while_decoding(layer, query * scale, new)
         _, heads, _, size = new[0].shape
         if layer not in self._prefix:
-            self._prefix[layer] = [torch.zeros(len(self._lengths), heads, self._padding.shape[1], size) for _ in new]
+            kept = len(self._lengths) if self._max_tokens > 1 else 1
+            self._prefix[layer] = [torch.zeros(kept, heads, self._padding.shape[1], size) for _ in new]
             self._suffix[layer] = [torch.empty(len(self._owners), heads, 0, size) for _ in new]
         lengths = [span.end - span.known for span in self._spans]
         pieces = zip(self._spans, *(tensor.split(lengths, 2) for tensor in (query, *new)), strict=True)
@@ -97,8 +99,11 @@ class SharedPrefixDecoder:
         self, layer: int, span: _Span, query: torch.Tensor, new: list[torch.Tensor], scale: float
     ) -> torch.Tensor:
         prompt, previous, known, end = span
+        if self._max_tokens == 1:  # nothing is decoded, so each prompt can write over the one before
+            prompt = previous = 0
         for stored, tensor in zip(self._prefix[layer], new, strict=True):
-            stored[prompt, :, :known] = stored[previous, :, :known]
+            if prompt != previous:
+                stored[prompt, :, :known] = stored[previous, :, :known]
             stored[prompt, :, known:end] = tensor[0]
         keys, values = (stored[None, prompt, :, :end] for stored in self._prefix[layer])
         seen = torch.ones(end - known, end, dtype=torch.bool).tril(known) if known else None
@@ -172,3 +177,31 @@ def _attention(
 
 
 AttentionInterface.register(_ATTENTION_NAME, _attention)
+
+
+class _PackedLinear(torch.nn.Module):  # type: ignore[misc]
+    """A linear layer laid out once for oneDNN. torch's default lays the weights out again for every token."""
+
+    def __init__(self, linear: Any, keep_plain: bool) -> None:
+        super().__init__()
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), _USUAL_ROWS)
+        self.weight, self.bias = linear.weight if keep_plain else None, linear.bias
+
+    def forward(self, rows: torch.Tensor) -> torch.Tensor:
+        bias = None if self.bias is None else self.bias.detach()
+        return torch.ops.mkldnn._linear_pointwise(rows, self._packed, bias, "none", [], "")
+
+
+def pack_weights(model: Any, *, keep_plain: bool = False) -> None:
+    """For a model on a CPU that is only run from now on: it can no longer be trained or saved.
+
+    With `keep_plain` its parameters stay, at twice the memory, and a change to them counts once it is packed again.
+    """
+    # These are the operators of torch's own compiler, and not every build has them.
+    has_operators = all(hasattr(torch.ops.mkldnn, name) for name in ("_reorder_linear_weight", "_linear_pointwise"))
+    if not has_operators or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return
+    if getattr(model, "peft_config", None):  # an adapter reads its layer's `weight`
+        return
+    for name in [name for name, module in model.named_modules() if type(module) in (torch.nn.Linear, _PackedLinear)]:
+        model.set_submodule(name, _PackedLinear(model.get_submodule(name), keep_plain))

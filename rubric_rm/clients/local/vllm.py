@@ -10,7 +10,7 @@ from typing import Any
 from rubric_rm.clients.base import Completion
 from rubric_rm.clients.local.checkpoint import Checkpoint
 from rubric_rm.clients.local.queue import Job, LocalClient
-from rubric_rm.clients.replies import ALTERNATIVES
+from rubric_rm.clients.probability import ALTERNATIVES
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure
 
@@ -35,7 +35,8 @@ class VllmClient(LocalClient):
 
         self._running.clear()
         revision = self._checkpoint.revision
-        arguments = {"revision": revision, "tokenizer_revision": revision} | self._engine_args
+        # At -1 vLLM fits the context to the memory. By default it does not start without cache for the whole context.
+        arguments = {"revision": revision, "tokenizer_revision": revision, "max_model_len": -1} | self._engine_args
         return LLM(model=self._checkpoint.source, **arguments).llm_engine
 
     def _context_length(self) -> int | None:
@@ -70,15 +71,16 @@ class VllmClient(LocalClient):
             top_p=sampling.top_p,
             seed=job.request.seed if sampling.temperature else None,
             detokenize=False,
-            logprobs=ALTERNATIVES if job.request.wants_chance else None,
+            logprobs=ALTERNATIVES if job.request.wants_chance and not job.allowed else None,
+            allowed_token_ids=list(job.allowed) or None,
+            logprob_token_ids=list(job.allowed) or None,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
         name = next(self._names)
         prompt = tokens_input(job.tokens)
         if job.images:
             # vLLM expands each placeholder itself.
-            tokens = self._tokenizer(job.prompt, add_special_tokens=False, verbose=False)["input_ids"]
-            prompt = {"prompt_token_ids": tokens, "multi_modal_data": {"image": job.images}}
+            prompt = {"prompt_token_ids": self._encode(job.prompt), "multi_modal_data": {"image": job.images}}
         self._engine.add_request(name, prompt, parameters)
         self._running[name] = job
 
@@ -86,6 +88,6 @@ class VllmClient(LocalClient):
         if choice.finish_reason in ("abort", "error"):
             job.settle(Completion(failure=Failure.UNREACHABLE, detail=f"vLLM ended with {choice.finish_reason!r}"))
         else:
-            steps = choice.logprobs if job.request.wants_chance else ()
+            steps = choice.logprobs if job.request.wants_chance or job.allowed else ()
             top_logprobs = [{token: entry.logprob for token, entry in step.items()} for step in steps]
             self._finish(job, list(choice.token_ids), top_logprobs, stopped=choice.finish_reason == "stop")

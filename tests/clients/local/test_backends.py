@@ -8,7 +8,7 @@ import torch
 
 from rubric_rm import Judge, Pair, RubricRMError
 from rubric_rm.clients import Request, Sampling, load_client
-from rubric_rm.clients.local.packed_weights import pack_weights
+from rubric_rm.clients.local.shared_prefix import pack_weights
 from rubric_rm.clients.local.transformers import oldest_that_fit, pick_batch
 from rubric_rm.formats import get_format
 from rubric_rm.formats.registry import write_format
@@ -68,7 +68,7 @@ def test_a_trainers_saved_settings_do_not_change_decoding(tiny_model, folder):
 
 @pytest.mark.parametrize("shares_prefixes", [True, False])
 def test_an_end_token_stops_its_own_row_only(shares_prefixes, folder, monkeypatch):
-    monkeypatch.setattr("rubric_rm.clients.local.shared_prefix.can_share_prefixes", lambda _: shares_prefixes)
+    monkeypatch.setattr("rubric_rm.clients.local.shared_prefix.has_plain_attention", lambda _: shares_prefixes)
     reference, sampling = Reference(folder), Sampling(max_new_tokens=6, temperature=1)
     requests = [Request(chat("Hi"), sampling, vote) for vote in range(40)]
     ends = list(range(3, len(reference.tokenizer), 5))

@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from rubric_rm import Judge, RubricRMError
-from rubric_rm.clients.local.classifier import ClassifierClient
+from rubric_rm.clients.local.transformers import ClassifierClient
 from tests.tiny_model import CHATML
 
-RESPONSES = ["Hello, friend.", "Hello, friend!", "Go away.", "", "<think>Hm</think> [[A]] café", "Well, " * 40]
+RESPONSES = ["Hello, friend.", "Hello, friend!", "Go away.", "", "A <think> tag, [[A]] café", "Well, " * 40]
 
 
 def directly(folder, responses=RESPONSES):
@@ -39,8 +39,10 @@ def edited(source, folder, **changes):
 
 @pytest.mark.parametrize("pad", [0, None, 2], ids=["own padding token", "none", "the end token"])
 def test_rewards_are_those_of_transformers_batched_or_alone(tiny_reward_model, tmp_path, monkeypatch, pad):
-    folder, batches, run = edited(tiny_reward_model, tmp_path, pad_token_id=pad), [], ClassifierClient._rewards
-    monkeypatch.setattr(ClassifierClient, "_rewards", lambda self, rows: batches.append(rows) or run(self, rows))
+    folder, batches, run = edited(tiny_reward_model, tmp_path, pad_token_id=pad), [], ClassifierClient._run
+    monkeypatch.setattr(
+        ClassifierClient, "_run", lambda self, rows: batches.append([job.tokens for job in rows]) or run(self, rows)
+    )
     expected = list(directly(folder))
     assert len({round(reward, 2) for reward in expected}) == len(RESPONSES)
     assert rewards(folder) == pytest.approx(expected, abs=1e-4)
@@ -120,3 +122,20 @@ def test_each_kind_of_model_is_refused_for_the_others_work(tiny_model, tiny_rewa
     ):
         with pytest.raises(RubricRMError, match=message):
             Judge.load(folder, format=format).compare("q", "a", "b")
+
+
+def test_a_reward_model_without_a_chat_template_is_given_two_texts(tmp_path):
+    from transformers import BertConfig, BertForSequenceClassification, BertTokenizer
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "say", "hello", "go", "away"]
+    tokenizer = BertTokenizer(vocab={word: place for place, word in enumerate(words)}, model_max_length=16)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    torch.manual_seed(0)
+    model = BertForSequenceClassification(BertConfig(vocab_size=9, num_labels=1, initializer_range=0.5, **sizes)).eval()
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path)
+    responses = ["hello", "go away", "hello hello"]
+    expected = [model(**tokenizer("say hello", text, return_tensors="pt")).logits.item() for text in responses]
+    with Judge.load(tmp_path) as judge:
+        assert judge.rewards("say hello", responses) == pytest.approx(expected, abs=1e-4)
+        assert judge.compare("say hello", "hello", "go " * 20).failure == "context_overflow"

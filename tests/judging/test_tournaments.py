@@ -1,17 +1,19 @@
-"""Verdict probabilities, latency and best-of-N."""
+"""Swiss rounds, knockouts and ranked lists, and where a verdict's probability is read."""
 
 import asyncio
 import math
+from itertools import combinations
 
 import pytest
 from aiohttp import web
 
-from rubric_rm import Judge, RubricRMError
+from rubric_rm import Judge, Message, RubricRMError
 from rubric_rm.clients import Request, Sampling, load_client
-from rubric_rm.clients.replies import probability_of_a
+from rubric_rm.clients.probability import probability_of_a
+from rubric_rm.core.pair import Prompt
+from rubric_rm.judging.ranking import rank
 from rubric_rm.policy_rewards import CohortJudge, PolicyRewardConfig
-from rubric_rm.policy_rewards.calls import PrioritySemaphore
-from tests.scripted_server import ScriptedServer, error, judgment, quality
+from tests.scripted_server import ScriptedClient, ScriptedServer, error, judgment, quality
 
 
 def by_digit(call):
@@ -115,22 +117,48 @@ def test_best_of_says_when_the_judge_decided_nothing():
             judge.best_of("?", list("123"))
 
 
-def test_the_oldest_cohort_goes_first_and_a_cancelled_wait_frees_its_place():
-    async def run():
-        gate, order = PrioritySemaphore(1), []
+def ranked(judge, responses, **options):
+    return asyncio.run(rank(judge, Prompt.of("?"), [(Message("assistant", text),) for text in responses], **options))
 
-        async def call(rank):
-            await gate.acquire(rank)
-            order.append(rank)
-            gate.release()
 
-        await gate.acquire(9)
-        tasks = {rank: asyncio.create_task(call(rank)) for rank in (4, 1, 3, 0, 2)}
-        await asyncio.sleep(0)
-        tasks[3].cancel()
-        gate.release()
-        tasks[0].cancel()  # after it was let in
-        await asyncio.wait(tasks.values(), timeout=5)
-        return order
+def by_number(call):
+    a, b = map(float, call.responses)
+    return judgment("A" if a >= b else "B")
 
-    assert asyncio.run(run()) == [1, 2, 4]
+
+@pytest.mark.parametrize(
+    ("options", "most"), [({"budget": 100}, 100), ({"budget": 100, "votes": 3}, 100), ({}, 8 * 24)]
+)
+def test_a_budget_bounds_the_checks_of_labelled_pairs_too(options, most):
+    judge, preferred = Judge(ScriptedClient(by_number)), [(j, i) for i, j in combinations(range(24), 2)]
+    result = ranked(judge, map(str, range(24)), preferred=preferred, **options)
+    assert most - 6 <= len(judge.client.calls) <= most
+    assert result.unchecked == sum(pair not in result.beats for pair in preferred) > 0
+    assert (result.ranking[0], result.ranking[-1]) in result.beats
+
+
+def test_bare_verdicts_rank_a_list_and_give_no_confidence():
+    result = ranked(Judge(ScriptedClient(by_number)), "2312")
+    assert (result.ranking, result.scores[0], result.beats[1, 2]) == ([1, 0, 3, 2], result.scores[3], 1)
+    assert (result.confidence, result.probability_from) == ({}, None)
+    pair = ranked(Judge(ScriptedClient(by_number)), "21")
+    assert (pair.scores, pair.probability, pair.confidence) == ([1, 0], None, {})
+
+
+def test_a_scalar_model_ranks_a_list_with_one_call_for_each_response(monkeypatch):
+    monkeypatch.setattr("rubric_rm.judging.kinds.ScalarJudge.decide", None)  # no pair is played
+    with ScriptedServer(lambda call: 0, scalar=True) as server, Judge.load(server.url) as judge:
+        server.script, numbers = lambda call: float(call.shown), [(7 * n) % 64 / 8 for n in range(64)]
+        result = ranked(judge, map(str, numbers))
+    assert [numbers[place] for place in result.ranking] == sorted(numbers, reverse=True)
+    assert result.confidence[1, 0] == pytest.approx(1 / (1 + math.exp(-7 / 8))) and len(server.calls) == 64 + 1
+
+
+@pytest.mark.parametrize(("rewards", "said"), [((0.9, 0.2), "between 0 and 1"), ((1.0, 1.0), "is 1,"), ((8, 0.5), "")])
+def test_rewards_that_look_squashed_are_noted(rewards, said):
+    with (
+        ScriptedServer(lambda call: rewards[call.shown == "b"], scalar=True) as server,
+        Judge.load(server.url) as judge,
+    ):
+        judge.using(reask=0).compare("?", "a", "b")
+        assert [said in note and "activation" in note for note in judge.notes] == [True] * bool(said)

@@ -1,6 +1,366 @@
 """Label pairs, and rank lists of candidates, with a judge."""
 
-from rubric_rm.labelling.running import label
-from rubric_rm.labelling.summary import LabelSummary
+from __future__ import annotations
+
+import heapq
+import math
+from array import array
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from string import ascii_uppercase
+from typing import Annotated, Any, Literal
+
+import numpy as np
+
+from rubric_rm.analysis.estimates import FEWEST_LABELS, Means, prompt_key, win_rate
+from rubric_rm.core import options
+from rubric_rm.core.episode import to_messages
+from rubric_rm.core.options import Option, argument
+from rubric_rm.core.progress import Progress, no_progress
+from rubric_rm.core.rubric import SAW_LABEL_COLUMN
+from rubric_rm.judging.judge import Judge, PairJudge
+from rubric_rm.judging.ranking import Ranking, calls_at_once, check_schedule, rank
+from rubric_rm.judging.schedules import STOPPED_VOTES
+from rubric_rm.readers import Rejection
+from rubric_rm.readers.records import Record
+from rubric_rm.readers.rubrics import Guidance
+from rubric_rm.readers.sources import parse_source
+from rubric_rm.readers.views import ListReader
+from rubric_rm.store import CallEstimate, FolderKind, Rows, open_run
+from rubric_rm.store.folder import count_finished
 
 __all__ = ["LabelSummary", "label"]
+
+Line = dict[str, Any]
+LABELS = FolderKind("label", "labelling.json", 1, upgrade=count_finished)
+LABELS_FILE, PAIRS_FILE, REVIEW_FILE = "labels.jsonl", "pairs.jsonl", "review.jsonl"
+MOST_REVIEWED = 1000
+_SHARE_OF_A = {"A": 1.0, "B": 0.0, "tie": 0.5, None: math.nan}
+
+
+@dataclass(frozen=True, kw_only=True)
+class WinRate:
+    """The share of `pairs` that `system` wins `against` the other, from 0 to 100, with a tie as half.
+
+    By the `method` `judge` it is the mean of the judge's probabilities, and the interval leaves out the judge's bias.
+    By `ppi++` it estimates what people would say, with `weight` (lambda) on the judge. By `labels` every row has one.
+    Where failed rows could move it by more than its interval, there is no `estimate`, and only their `bounds`.
+    """
+
+    system: str
+    against: str
+    estimate: float | None
+    interval: tuple[float, float] | None
+    bounds: tuple[float, float] | None
+    method: Literal["judge", "ppi++", "labels"]
+    judge_alone: float
+    pairs: int
+    labels: int
+    standard_error: float | None
+    weight: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelSummary:
+    """Of the `rows`, `decided` have a winner, and `pairs` were kept to train on.
+
+    `failures` counts the rows without a verdict by cause, and `skipped` those that could not be read. Rows
+    `without_probability` have a verdict alone. `agreement` is the percentage of the `labelled` pairs on which the judge
+    sides with the data, with a tie as half. `systems` has each named system's share of wins, best first. `calls` were
+    made by this run and `reused` by earlier ones, and the tokens are those of both.
+    """
+
+    rows: int
+    decided: int
+    ties: int
+    pairs: int
+    failures: dict[str, int]
+    skipped: dict[str, int]
+    without_probability: int
+    labelled: int
+    agreement: float | None
+    to_review: int
+    win_rate: WinRate | None
+    systems: dict[str, dict[str, Any]]
+    judge: str
+    calls: int
+    reused: int
+    prompt_tokens: int
+    completion_tokens: int
+    notes: list[str]
+
+    def to_json(self) -> dict[str, Any]:
+        """The fields as plain data, as the command prints them under `--json`."""
+        return asdict(self)
+
+
+@options.checked
+def label(
+    data: Annotated[
+        options.PathLike,
+        argument("DATA", "Pairs or lists of responses, labelled or not, in a file, a folder or a hub id."),
+    ],
+    judge: Annotated[PairJudge | options.PathLike, options.judge(loaded_by=Judge.load)],
+    out: options.ResumedOut,
+    *,
+    min_confidence: Annotated[
+        float | None,
+        Option("X", "Keep a training pair only if its winner has this probability, such as 0.9.", least=0.5, most=1),
+    ] = None,
+    votes: options.Votes = 1,
+    all_votes: options.AllVotes = False,
+    probabilities: options.Probabilities = True,
+    comparison_strategy: Annotated[
+        Literal["swiss", "all_pairs"],
+        Option("NAME", "How a list is ranked: `swiss` holds a tournament, and `all_pairs` judges every pair."),
+    ] = "swiss",
+    comparison_budget: Annotated[
+        int | None,
+        Option(
+            "N",
+            "The most calls that compare one row's responses.",
+            default="3 for each response, or 8 with labels",
+            least=1,
+        ),
+    ] = None,
+    rubric: options.GivenRubric = None,
+    pitfalls: options.Pitfalls = "faults",
+    split: options.Split = None,
+    columns: options.Columns = None,
+    labels: options.Labels = None,
+    limit: options.Limit = None,
+    keep_unparsable: options.KeepUnparsable = False,
+    seed: options.Seed = 0,
+    dry_run: options.DryRun = False,
+    max_calls: options.MaxCalls = None,
+    progress: Progress = no_progress,
+) -> LabelSummary | CallEstimate:
+    """Judge each pair in both orders, rank each list, and write verdicts and training pairs to `out`.
+
+    Calling it again resumes, and another `min_confidence` costs no call. `rubric` may be text, or a list of criteria.
+    """
+    check_schedule(comparison_strategy, comparison_budget)
+    source = parse_source(data, columns, split=split, labels=labels, pitfalls=pitfalls)
+    schedule: dict[str, Any] = {"strategy": comparison_strategy, "budget": comparison_budget}
+    # Votes that stop at a certain verdict overstate their share.
+    voting: dict[str, Any] = {"votes": votes, "all_votes": all_votes or min_confidence is not None}
+    with Judge.opened(judge) as given:
+        given.check_votes(votes)
+        reader, blanks, tally = ListReader(source, Guidance.for_format(given.format, rubric)), {}, _Tally()
+
+        def check(row: Record) -> None:
+            # `datasets` needs every line to have the columns that any has.
+            blanks.update({name: type(cell)() for name, cell in _carried(row).items()})
+
+        rows = Rows.of(reader, lambda row: (row.prompt.conversation, row.responses), limit, seed, progress, check)
+        flags = {"dry_run": dry_run, "max_calls": max_calls, "keep_unparsable": keep_unparsable, "progress": progress}
+        with open_run(out, LABELS, rows, given.settings, **flags) as run:
+            asked = run.logged(given)
+
+            async def work(row: Record | Rejection) -> Ranking:
+                if isinstance(row, Rejection):
+                    return Ranking([])
+                asking = {"preferred": row.preferred, "probabilities": probabilities, **voting, **schedule}
+                result = await rank(asked, row.prompt, row.responses, **asking)
+                for judgment in result.judgments:
+                    run.see(judgment.failure, judgment.text or result.detail)
+                return result
+
+            def take(row: Record | Rejection, result: Ranking) -> None:
+                write_label(line := _label_line(row, result))
+                tally.add(row, result, line)
+                if isinstance(row, Record):
+                    for pair in _training_pairs(row, result, min_confidence):
+                        write_pair(_pair_line(row, result, *pair) | blanks | _carried(row))
+                        tally.counts["pairs"] += 1
+
+            def calls(row: Record | Rejection) -> int:
+                return calls_at_once(asked, len(row.responses), **schedule) if isinstance(row, Record) else 0
+
+            with run.writing(LABELS_FILE) as write_label, run.writing(PAIRS_FILE) as write_pair:
+                run.each(rows, work, take, stage="Labelling", calls=calls)
+            if dry_run:
+                return run.estimate()
+            with run.writing(REVIEW_FILE) as write:
+                for *_, line in sorted(tally.doubted, reverse=True):
+                    write(line)
+            notes = [*run.notes, *tally.notes(given, probabilities or min_confidence is not None)]
+            summary = tally.summary(judge=given.name, notes=notes, **run.usage)
+            run.finish(summary.to_json())
+    return summary
+
+
+def _label_line(row: Record | Rejection, result: Ranking) -> Line:
+    line: Line = {"id": row.id, "verdict": None, "probability": result.probability, "failure": None}
+    line["rubric"], ranking, scores = result.rubric, result.ranking, result.scores
+    if isinstance(row, Rejection):
+        return line | {"failure": row.reason, "detail": f"{row.place}: {row.detail}"}
+    if len(scores) == 2:
+        line |= {"reasoning": result.reasoning, "swapped": result.swapped, "label": row.label}
+    else:
+        line |= {"ranking": ranking, "scores": scores}
+    if not ranking:
+        return line | {"failure": result.failures[0].value if result.failures else None, "detail": result.detail}
+    is_tie = len(ranking) > 1 and scores[ranking[0]] == scores[ranking[1]]
+    return line | {"verdict": "tie" if is_tie else _letter(ranking[0])}
+
+
+def _training_pairs(row: Record, result: Ranking, min_confidence: float | None) -> list[tuple[int, int]]:
+    """The better and the worse of each. A row's own label always stands, though a threshold may leave the row out."""
+    pairs, ranking = row.preferred, result.ranking
+    if not (pairs or row.is_tied) and ranking and result.beats.get(ends := (ranking[0], ranking[-1]), 0) > 0.5:
+        pairs = [ends]
+    return [pair for pair in pairs if row.can_teach(*pair) and result.confidence.get(pair, 0) >= (min_confidence or 0)]
+
+
+def _pair_line(row: Record, result: Ranking, better: int, worse: int) -> Line:
+    """TRL's conversational layout, which OpenRLHF's DPO and `prepare` read too. `confidence` is in `chosen`."""
+    return {
+        "id": row.id + (f"/{_letter(better)}{_letter(worse)}" if len(row.preferred) > 1 else ""),
+        "prompt": to_messages(row.prompt.conversation),
+        "chosen": to_messages(row.responses[better]),
+        "rejected": to_messages(row.responses[worse]),
+        "confidence": result.confidence.get((better, worse)),
+        "labelled_by": "data" if row.preferred else "judge",
+    }
+
+
+def _carried(row: Record) -> Line:
+    """What a row's pairs take with them into training."""
+    cells = {"source": row.source, "rubric": row.rubric_text, SAW_LABEL_COLUMN: row.rubric_saw_label}
+    cells |= {"reference": row.reference, "images": list(row.prompt.images)}
+    return {name: cell for name, cell in cells.items() if cell}
+
+
+def _letter(place: int) -> str:
+    """As a spreadsheet names its columns."""
+    return (_letter(place // 26 - 1) if place >= 26 else "") + ascii_uppercase[place % 26]
+
+
+def _listed(counts: Counter[str]) -> str:
+    return ", ".join(f"{count:,} {cause}" for cause, count in counts.most_common())
+
+
+class _Tally:
+    """What the verdicts add up to. `doubted` is a heap of the pairs whose label the judge finds least likely."""
+
+    def __init__(self) -> None:
+        self.counts, self._failures, self._skipped = Counter[str](), Counter[str](), Counter[str]()
+        self.doubted: list[tuple[float, int, Line]] = []
+        self._systems, self._first_skipped = Means(), ""
+        # For the win rate: the first row's two systems, and each row's prompt and shares of the win for the first.
+        self._names: list[str] = []
+        self._prompts, self._judged, self._labels = array("q"), array("d"), array("d")
+        self._other_names: list[str] = []
+
+    def add(self, row: Record | Rejection, result: Ranking, line: Line) -> None:
+        counts = self.counts
+        counts["rows"] += 1
+        if isinstance(row, Rejection):
+            self._skipped[row.reason] += 1
+            self._first_skipped = self._first_skipped or line["detail"]
+            return
+        prompt = prompt_key(row.prompt)
+        if len(row.responses) == 2 and (row.systems or not row.is_sorted):
+            self._add_win(prompt, row.systems or ["A", "B"], result.scores[0], _SHARE_OF_A[row.label])
+        for name, turns, score in zip(row.systems or (), row.responses, result.scores, strict=False):
+            if turns or score is not None:
+                self._systems.add(prompt, {name: score})
+        if line["verdict"] is None:
+            self._failures[line["failure"]] += 1
+            return
+        counts["ties" if line["verdict"] == "tie" else "decided"] += 1
+        counts["without_probability"] += bool(result.judgments) and not result.confidence
+        counts["failed_calls"] += len(result.failures)
+        counts["stopped_early"] += result.has_stopped_early
+        counts["unchecked"] += result.unchecked
+        for pair in row.preferred:
+            if (share := result.beats.get(pair)) is not None:
+                counts["labelled"] += 1
+                counts["half_agreements"] += (share >= 0.5) + (share > 0.5)
+                if share < 0.5:
+                    self._doubt(row, result, pair, share)
+
+    def summary(self, **about: Any) -> LabelSummary:
+        counts = self.counts
+        shares = [(name, share.percent) for name, share in self._systems.result().items()]
+        systems = sorted(shares, key=lambda system: -system[1].mean)
+        return LabelSummary(
+            failures=dict(self._failures),
+            skipped=dict(self._skipped),
+            agreement=50 * counts["half_agreements"] / counts["labelled"] if counts["labelled"] else None,
+            to_review=len(self.doubted),
+            win_rate=self._win_rate,
+            systems={
+                name: {"score": s.headline, "interval": s.headline_interval, "bounds": s.bounds, "count": s.rows}
+                for name, s in systems
+            },
+            **{name: counts[name] for name in ("rows", "decided", "ties", "pairs", "labelled", "without_probability")},
+            **about,
+        )
+
+    def _add_win(self, prompt: int, names: list[str], judged: float | None, label: float) -> None:
+        self._names = self._names or names
+        if names[0] == names[1] or self._names not in (names, names[::-1]):
+            self._other_names = self._other_names or names
+        self._prompts.append(prompt)
+        for shares, share in ((self._judged, math.nan if judged is None else judged), (self._labels, label)):
+            shares.append(share if names == self._names else 1 - share)
+
+    @cached_property
+    def _win_rate(self) -> WinRate | None:
+        columns = map(np.asarray, (self._judged, self._labels, self._prompts))
+        if self._other_names or not self._names or not (found := win_rate(*columns)):
+            return None
+        rate = found.estimate.percent
+        return WinRate(
+            system=self._names[0],
+            against=self._names[1],
+            estimate=rate.headline,
+            interval=rate.headline_interval,
+            bounds=rate.bounds,
+            method=found.method,
+            judge_alone=found.judge_alone.percent.mean,
+            pairs=rate.rows,
+            labels=found.labels,
+            standard_error=None if found.method == "judge" else rate.error,
+            weight=found.weight,
+        )
+
+    def _doubt(self, row: Record, result: Ranking, pair: tuple[int, int], share: float) -> None:
+        line = _pair_line(row, result, *pair) | {"place": row.place, "rubric": result.rubric}
+        if result.reasoning:
+            line |= {"reasoning": result.reasoning, "chosen_was": "AB"[pair[0] != result.swapped]}
+        push = heapq.heappush if len(self.doubted) < MOST_REVIEWED else heapq.heappushpop
+        push(self.doubted, (-share, -self.counts["labelled"], line))
+
+    def notes(self, judge: Judge, wants_probabilities: bool) -> Iterator[str]:
+        counts, rate = self.counts, self._win_rate
+        if self._skipped:
+            yield f"Rows left out: {_listed(self._skipped)}. The first is {self._first_skipped}"
+        if self._failures:
+            yield f"Rows without a verdict: {_listed(self._failures)}. The judge's own figures leave them out."
+        if counts["failed_calls"]:
+            yield f"{counts['failed_calls']:,} calls failed in rows that have a verdict, and were left out of it."
+        if counts["without_probability"] and wants_probabilities:
+            yield (
+                f"{counts['without_probability']:,} rows have no probability, since the judge gave no usable "
+                "log-probabilities. None of them passes --min-confidence. Use --votes with a --temperature to get one."
+            )
+        if counts["unchecked"]:
+            yield f"{counts['unchecked']:,} labelled pairs were not checked. A larger --comparison-budget checks more."
+        if counts["stopped_early"]:
+            yield STOPPED_VOTES
+        if counts["ties"] > max(counts["decided"], 10) and not judge.scores_responses:
+            yield "Most rows are ties, so the judge's verdict follows the order. Try another judge, or --votes."
+        if names := self._other_names:
+            yield (
+                f"A win rate takes the same two systems in every row, and one row has {names[0]!r} and {names[1]!r}. "
+                "The shares of wins are the judge's alone, and depend on whom each system met."
+            )
+        if rate and rate.method == "ppi++":
+            yield "The corrected win rate holds only if the labelled rows are a random sample of all the rows."
+        elif rate and 0 < rate.labels < FEWEST_LABELS:
+            yield f"Correcting the win rate takes {FEWEST_LABELS} labelled rows, and there are {rate.labels}."

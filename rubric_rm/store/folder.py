@@ -9,15 +9,16 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
-import xxhash
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from rubric_rm.clients.base import redacted
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import damaged, is_unused, read_json
 from rubric_rm.core.progress import Progress, no_progress
-from rubric_rm.readers.entries import Skipped
+from rubric_rm.readers import Rejection
+from rubric_rm.readers.records import HEAD_ROWS, Reader, Record
 from rubric_rm.readers.sources import Source, choose_parts
 
 T = TypeVar("T")
@@ -39,77 +40,103 @@ class FolderKind:
 
 
 class Rows(Generic[T]):
-    """What `read` yields each time that it is called. All rows are checked once, and then streamed as they are needed.
+    """What `read` yields each time that it is called. The rows are checked once, and then streamed as they are needed.
 
-    `limit` takes a sample, which holds every smaller one: the rows of the least `rank`, or else a random one. The
-    `text` of the first rows makes the `fingerprint`, which tells this data from other data wherever it lies.
+    `limit` takes a random sample, which holds every smaller one. The `text` of the first rows makes the `fingerprint`,
+    which tells this data from other data wherever it lies. A `reader` adds its notes, and skips to a sample's rows.
     """
 
     def __init__(
         self,
         source: Source | str | os.PathLike[str],
-        read: Callable[[], Iterable[T]],
+        read: Callable[..., Iterable[T]],
         text: Callable[[T], object],
         limit: int | None = None,
         seed: int = 0,
         progress: Progress = no_progress,
-        rank: Callable[[T], Any] | None = None,
+        reader: Reader[Any] | None = None,
     ) -> None:
-        unread = choose_parts(source)[1] if isinstance(source, Source) else []
-        self.notes = [f"Splits that were not read: {', '.join(unread)}. --split picks another."] if unread else []
+        self._unread = reader.unread_splits if reader else choose_parts(source)[1] if isinstance(source, Source) else []
         source = source if isinstance(source, Source) else Source(os.fspath(source))
         if source.count or source.share:
             raise RubricRMError(f"{source.location}: count and weight are for mixing data. Use --limit for a sample.")
-        self._name, self._read = source.location, read
+        self._name, self._read, self._reader = source.location, read, reader
         self.path = Path(source.location).resolve() if source.is_local else None
         self.location = "::".join(filter(None, (str(self.path or source.location), source.config, source.split)))
         self._stamps = {file: _stamp(file) for file in _files(self.path)} if self.path else {}
-        self.total, self.fingerprint = 0, ""
-        ranks = (
-            (rank(row) if rank else xxhash.xxh3_64_intdigest(b"%d %d" % (seed, number)), number)
-            for number, row in enumerate(self._checked(text, progress))
-        )
-        self._sample = {number for _, number in heapq.nsmallest(limit or 1, ranks)}
-        self.count = min(limit or self.total, self.total)
+        digest = self._digest(text)
+        self.total = reader.count() if reader and limit else _check(read(), progress)
+        self.count, self.fingerprint = min(limit or self.total, self.total), f"{self.total} rows, {digest}"
+        self._sample = None
+        if self.count < self.total:
+            drawn = heapq.nsmallest(self.count, range(self.total), lambda n: xxh3_64_intdigest(b"%d %d" % (seed, n)))
+            self._sample = set(drawn)
+        if reader and limit:
+            _check(self, progress)
+
+    @classmethod
+    def of(
+        cls,
+        reader: Reader[T],
+        text: Callable[[Record], object],
+        limit: int | None,
+        seed: int,
+        progress: Progress,
+        view: Callable[[Record], object] | None = None,
+    ) -> Rows[T]:
+        """The rows of `reader`. `view` sees each record, and may give a rejection to take its place."""
+
+        def read(sample: set[int] | None = None) -> Iterator[Any]:
+            for row in reader if sample is None else reader.only(sample):
+                yield (view(row) or row) if view and isinstance(row, Record) else row
+
+        return cls(reader.source, read, cast(Any, text), limit, seed, progress, reader)
+
+    @property
+    def notes(self) -> list[str]:
+        unread = [f"Splits that were not read: {', '.join(self._unread)}. --split picks another."] * bool(self._unread)
+        return [*(self._reader.notes if self._reader else ()), *unread]
 
     def __iter__(self) -> Iterator[T]:
-        seen = 0
-        for seen, row in enumerate(self._read(), 1):
-            if self.count == self.total or seen - 1 in self._sample:
-                yield row
-        if seen != self.total:
-            raise self._changed(self._name)
+        if self._sample is None:
+            return iter(self._read())
+        if self._reader:
+            return iter(self._read(self._sample))
+        return (row for number, row in enumerate(self._read()) if number in self._sample)
 
     def check_unchanged(self, out: Path) -> None:
         """Raise if a file was written to since the rows were counted. Those in `out` are a run's own."""
         for file, stamp in self._stamps.items():
             if _stamp(file) != stamp and not file.is_relative_to(out.resolve()):
-                raise self._changed(file) from None
+                raise RubricRMError(
+                    f"{file} changed during the run, so no result was written. The replies so far are saved: run the "
+                    "same command again once the data is as you want it."
+                ) from None
 
-    def _changed(self, place: object) -> RubricRMError:
-        return RubricRMError(
-            f"{place} changed during the run, so no result was written. The replies so far are saved: run the same "
-            "command again once the data is as you want it."
-        )
-
-    def _checked(self, text: Callable[[T], object], progress: Progress) -> Iterator[T]:
-        usable, first, digest = 0, None, xxhash.xxh3_64()
-        for row in self._read():
-            yield row
-            self.total += 1
-            if isinstance(row, Skipped):
+    def _digest(self, text: Callable[[T], object]) -> str:
+        count, usable, first, digest = 0, 0, None, xxh3_64()
+        for count, row in enumerate(self._read(), 1):
+            if isinstance(row, Rejection):
                 first = first or row
-            elif (usable := usable + 1) <= _FINGERPRINT_ROWS:
+            else:
+                usable += 1
                 digest.update(json.dumps(text(row)).encode())
-            if self.total % _ROWS_BETWEEN_REPORTS == 0:
-                progress("Checking", self.total, None)
-                if not usable:
-                    break
+            if usable == _FINGERPRINT_ROWS or (count == HEAD_ROWS and not usable):
+                break
         if first and not usable:
-            raise RubricRMError(f"None of the first {self.total:,} rows can be used. {first.place}: {first.detail}")
-        if not self.total:
+            raise RubricRMError(f"None of the first {count:,} rows can be used. {first.place}: {first.detail}")
+        if not count:
             raise RubricRMError(f"{self._name} has no rows. Check that it is the right file, and is whole.")
-        self.fingerprint = f"{self.total} rows, {digest.hexdigest()}"
+        return digest.hexdigest()
+
+
+def _check(rows: Iterable[object], progress: Progress) -> int:
+    """Read every row, so that a bad one is found before a call is paid for, and return their number."""
+    count = 0
+    for count, _ in enumerate(rows, 1):
+        if count % _ROWS_BETWEEN_REPORTS == 0:
+            progress("Checking", count, None)
+    return count
 
 
 def _files(path: Path) -> Iterator[Path]:

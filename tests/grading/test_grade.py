@@ -65,8 +65,8 @@ def test_a_mistyped_file_name_is_no_criterion(graded):
 
 
 def test_weights_beside_the_rubric_and_hidden_text_are_said(graded):
-    notes = graded([row("red <think> rude", rubrics=["red", "rude"], weights=[5, -2])])[0].notes
-    assert "'weights' is not read" in notes[0] and "marked as thinking: 1" in notes[1]
+    notes = graded([row("<think>rude</think>red", rubrics=["red", "rude"], weights=[5, -2])])[0].notes
+    assert "'weights' is not read" in notes[0] and "1 responses begin with thinking" in notes[-1]
 
 
 def test_a_scalar_model_is_no_grader(tmp_path):
@@ -115,7 +115,7 @@ def test_a_failure_is_left_out_and_counted_and_can_be_asked_again_alone(graded, 
 
     server.script = script
     summary, lines = graded([row("red"), row("green")])
-    assert (summary.score, summary.scored, summary.failures, summary.bounds) == (75, 1, {"unparsable": 1}, (25, 50))
+    assert (summary.score, summary.scored, summary.failures, summary.bounds) == (None, 1, {"unparsable": 1}, (25, 50))
     assert lines[1]["score"] is None and lines[1]["criteria"][2]["met"] is None and "--reask" in summary.findings[0]
     summary, _ = graded([row("red"), row("green")], {"reask": 1})
     assert (summary.score, summary.calls, summary.failures) == (50, 1, {})

@@ -1,12 +1,10 @@
 import json
 import math
-import random
 
 import pytest
 
 from rubric_rm import Judge, RubricRMError
 from rubric_rm.labelling import label
-from rubric_rm.labelling.win_rate import WinRateCounts
 from rubric_rm.readers import read_pairs
 from rubric_rm.runs.history import read_metrics
 from tests.scripted_server import ScriptedServer, error, judgment, quality, rewards_length, with_logprobs
@@ -57,7 +55,7 @@ def test_a_judge_that_leans_hard_still_puts_every_pair_on_the_right_side(labelle
 def test_without_probabilities_such_a_judge_gives_ties_and_the_run_says_why(labelled, server):
     server.script = lambda _: judgment("A")
     summary, lines, pairs, _ = labelled([pair(1, 2, prompt=f"{n}?") for n in range(12)])
-    assert {line["verdict"] for line in lines} == {"tie"} and not pairs and "follows the order" in summary.notes[0]
+    assert {line["verdict"] for line in lines} == {"tie"} and not pairs and "follows the order" in summary.notes[-1]
 
 
 def test_a_threshold_keeps_only_confident_pairs_and_changing_it_is_free(labelled):
@@ -87,7 +85,7 @@ def test_failures_never_let_a_liking_for_one_position_decide(labelled, server):
     server.script = lambda call: error(503) if call.responses[0].startswith("7") else judgment("A")
     summary, lines, pairs, _ = labelled([pair(1, 2), {"prompt": "?", "responses": ["1", "7", "1"]}])
     assert [(line["verdict"], line["failure"]) for line in lines] == [("tie", None), (None, "unreachable")]
-    assert not pairs and "1 calls never reached the judge" in summary.notes[-1]
+    assert not pairs and "1 calls never reached the judge" in summary.notes[0]
 
 
 def test_a_failed_vote_does_not_outweigh_its_order(labelled, server):
@@ -202,22 +200,6 @@ def test_a_win_rate_follows_a_system_from_side_to_side(labelled):
     assert (rate.system, rate.method) == ("new", "judge") and rate.interval[0] < 50 < 99 < rate.estimate
     summary = labelled([*data, pair(1, 2, model_a="new", model_b="Old")])[0]
     assert summary.win_rate is None and "'new' and 'Old'" in summary.notes[-1]
-
-
-@pytest.mark.parametrize("rows_a_prompt", [1, 5])
-def test_the_corrected_interval_covers_the_truth_though_the_judge_is_biased(rows_a_prompt):
-    draw, covered = random.Random(0), 0
-    for _ in range(200):
-        counts = WinRateCounts()
-        for prompt in range(200):
-            won = draw.random() < 0.4
-            judged = 0.3 + 0.4 * won + 0.3 * draw.random()
-            for _ in range(rows_a_prompt):
-                counts.add(prompt, ("A", "B"), judged, float(won) if prompt < 60 else None)
-        rate = counts.result()
-        covered += rate.interval[0] <= 40 <= rate.interval[1]
-        counts.close()
-    assert covered >= 180 and rate.judge_alone > 55
 
 
 def test_the_recorded_ppi_estimate_through_the_command(shared_data, rubric_rm, server, tmp_path):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from rubric_rm import Failure, Judge, Judgment, Pair
 from rubric_rm.clients import Completion, Request
-from rubric_rm.clients.probability import probability_of_a
+from rubric_rm.clients.replies import probability_of_a
 from rubric_rm.judging.tournament import compare
 from tests.scripted_server import ScriptedServer, judgment, prefers_longer, quality, with_logprobs
 

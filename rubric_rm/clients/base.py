@@ -1,4 +1,4 @@
-"""What every model back end provides."""
+"""What every model back end provides, and the event loop on which all calls run."""
 
 from __future__ import annotations
 
@@ -6,24 +6,28 @@ import asyncio
 import hashlib
 import json
 import math
+import os
 import random
 import re
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import cache
+from typing import Any, TypeVar
 
-from rubric_rm.clients.loop import on_client_loop
 from rubric_rm.clients.served import ServedModel
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure, Judgment
 from rubric_rm.core.marks import is_blank
 from rubric_rm.formats import Format
 
+T = TypeVar("T")
 DEFAULT_MAX_NEW_TOKENS = 4096
 FIRST_BACKOFF_S, LONGEST_BACKOFF_S = 0.5, 16
 # The `detail` of a reply that was cut off before it reached `max_new_tokens`.
 CONTEXT_FULL = "the context filled up during the reply"
+_THREAD, _starting = "rubric-rm-clients", threading.Lock()
 _TYPED_OPTIONS = re.compile(r" with ([\[{].*)", re.DOTALL)
 
 
@@ -254,3 +258,60 @@ def check_kind(name: str, is_scalar: bool, request: Request) -> None:
 async def back_off(attempt: int, at_least: float | None = None) -> None:
     backoff = min(FIRST_BACKOFF_S * 2.0 ** min(attempt, 16), LONGEST_BACKOFF_S) * random.uniform(0.5, 1)
     await asyncio.sleep(max(at_least or 0, backoff))
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    """asyncio's own accepts every waiting connection in one turn, so a rollout batch holds up the judge's calls."""
+    try:
+        from uvloop import new_event_loop
+    except ImportError:  # it is not made for Windows
+        return asyncio.new_event_loop()
+    return new_event_loop()
+
+
+@cache
+def _loop_of(process: int) -> asyncio.AbstractEventLoop:
+    # Keyed by process, because a forked child inherits the loop without its thread.
+    loop = _new_loop()
+    threading.Thread(target=loop.run_forever, name=_THREAD, daemon=True).start()
+    return loop
+
+
+def client_loop() -> asyncio.AbstractEventLoop:
+    """Connections and queues belong to the loop that made them.
+
+    With ours on its own thread, one client serves scripts, notebooks, threads and any number of callers' loops, under
+    one bound on concurrency.
+    """
+    with _starting:
+        return _loop_of(os.getpid())
+
+
+async def on_client_loop(work: Coroutine[Any, Any, T]) -> T:
+    """Await `work` from any event loop."""
+    loop = client_loop()
+    if asyncio.get_running_loop() is loop:
+        return await work
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
+
+
+def run_sync(work: Coroutine[Any, Any, T]) -> T:
+    """Block until `work` is done, even under a running loop. Ctrl-C cancels it and lets it clean up."""
+    if threading.current_thread().name == _THREAD:
+        work.close()
+        raise RuntimeError("A blocking call from a client or a progress callback would wait for itself. Await it.")
+    ended = threading.Event()
+
+    async def watched() -> T:
+        try:
+            return await work
+        finally:
+            ended.set()
+
+    future = asyncio.run_coroutine_threadsafe(watched(), client_loop())
+    try:
+        return future.result()
+    except BaseException:
+        future.cancel()
+        ended.wait(5)
+        raise

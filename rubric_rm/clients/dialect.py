@@ -9,8 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from rubric_rm.clients.base import Request
-from rubric_rm.clients.probability import ALTERNATIVES
-from rubric_rm.clients.replies import failure_of
+from rubric_rm.clients.replies import ALTERNATIVES, failure_of
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure
 from rubric_rm.vision import adds_bos, with_image_parts

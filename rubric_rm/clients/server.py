@@ -21,10 +21,9 @@ from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 
-from rubric_rm.clients.base import LONGEST_BACKOFF_S, Client, Completion, Request, back_off, check_kind
+from rubric_rm.clients.base import LONGEST_BACKOFF_S, Client, Completion, Request, back_off, check_kind, run_sync
 from rubric_rm.clients.dialect import CLASSIFY_FIELDS, Changes, ClassifyDialect, CutPrompts, Dialect, is_about_roles
 from rubric_rm.clients.local.checkpoint import is_scalar, read_config
-from rubric_rm.clients.loop import run_sync
 from rubric_rm.clients.replies import failure_of, read_classification, read_reply, read_reward, retry_after
 from rubric_rm.clients.served import ServedModel
 from rubric_rm.core.errors import RubricRMError

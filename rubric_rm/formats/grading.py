@@ -6,15 +6,19 @@ last, so all calls about a response share a prefix. No weight is shown.
 
 from __future__ import annotations
 
+import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.judgment import Failure, Judgment
 from rubric_rm.core.marks import has_control_token, is_blank, split_thinking, strip_end_tokens
-from rubric_rm.core.pair import Message, Prompt
+from rubric_rm.core.pair import Message, Pair, Prompt
 from rubric_rm.core.rubric import Criterion, Rubric
 from rubric_rm.formats import token
+from rubric_rm.formats.base import Format
 from rubric_rm.formats.blocks import MAX_TRAILING_CHARACTERS, takes_back
 from rubric_rm.formats.render import Chat as Chat
 from rubric_rm.formats.render import Section, escaper, headed_chat
@@ -39,6 +43,14 @@ ONE_LEVEL = (
     f"Which of the Levels describes the Response best on the Criterion? {_MATERIAL} Give a short reason, then end with "
     "<answer>[[N]]</answer>, where N is that level's number, or a whole number within its range."
 )
+_INSTRUCTIONS = {
+    "criteria": ONE_CRITERION,
+    "token": token.INSTRUCTIONS,
+    "levels": ONE_LEVEL,
+    "rating": ONE_RATING,
+    "together": SEVERAL_CRITERIA,
+}
+_NO_PROMPT = "The format criteria grades one response at a time. To train such a judge, use rubric-rm prepare-grader."
 
 _MARKUP = r"(?i:\[ ?(?:yes|no) ?\]\]|(?:response|criterion|fault)(?: \d{1,3})?\])"
 _BLOCK = re.compile(r"<answer>([^<]*)</answer>")
@@ -48,6 +60,41 @@ _ANOTHER_VERDICT = re.compile(r"\b(?:YES|NO)\b|(?:(?<=\[\[)|(?<=/)|(?<=or ))(?i:
 _ITEM_NUMBER = re.compile(r"\A[*#\s\[]{0,8}(?:Criterion \d{1,3}[:.)\]]|\d{1,3}[:.)]\s)[*\s]*")
 # With less than this between two answers that differ, the grader has listed the choices and not changed its mind.
 _FEWEST_WORDS_TO_RECONSIDER = 2
+
+
+@dataclass(frozen=True)
+class CriteriaFormat(Format):
+    """Stands for the format of a grader that is used as a judge. It grades each response alone, and sees no pair.
+
+    `mode` is a grader's, or `together` for all of a response's criteria in one call.
+    """
+
+    mode: str
+
+    reward = "grader"
+    reads_rubric, reads_reference = True, False
+    needs = frozenset({"rubric"})
+
+    @property
+    def prompt_hash(self) -> str:
+        return hashlib.sha256(f"{self.mode}\n{self.instructions}".encode()).hexdigest()[:16]
+
+    def messages(self, pair: Pair) -> list[dict[str, str]]:
+        raise RubricRMError(_NO_PROMPT)
+
+    def parse(self, text: str, prompt: str = "", *, strict: bool = False) -> Judgment:
+        return Judgment(failure=Failure.UNPARSABLE, flaw="unclear_verdict", text=text)
+
+    def target(self, pair: Pair) -> str:
+        raise RubricRMError(_NO_PROMPT)
+
+
+def criteria_format(mode: str = "criteria") -> CriteriaFormat:
+    if mode not in _INSTRUCTIONS:
+        raise RubricRMError(
+            f"There is no mode {mode!r:.40}. Write criteria:MODE with one of {', '.join(_INSTRUCTIONS)}."
+        )
+    return CriteriaFormat("criteria", _INSTRUCTIONS[mode], mode)
 
 
 class GraderReply(NamedTuple):

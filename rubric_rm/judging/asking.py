@@ -15,8 +15,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, ClassVar, Generic, TypeVar
 
-from rubric_rm.clients.base import CONTEXT_FULL, Client, Completion, Request, Sampling
-from rubric_rm.clients.loop import on_client_loop
+from rubric_rm.clients.base import CONTEXT_FULL, Client, Completion, Request, Sampling, on_client_loop
 from rubric_rm.clients.served import ServedModel
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure

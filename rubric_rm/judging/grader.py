@@ -9,16 +9,14 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal, cast, get_args
 
 from rubric_rm.clients import Client, Completion, Request, Sampling, load_client
-from rubric_rm.clients.base import DEFAULT_MAX_NEW_TOKENS, require_at_least
-from rubric_rm.clients.loop import on_client_loop, run_sync
+from rubric_rm.clients.base import DEFAULT_MAX_NEW_TOKENS, on_client_loop, require_at_least, run_sync
 from rubric_rm.core import options
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure
 from rubric_rm.core.pair import Message, Prompt, Turns, as_messages
 from rubric_rm.core.rubric import MAX_CRITERIA, Criterion, Rubric
 from rubric_rm.formats import Format, grading, token
-from rubric_rm.formats.builtin.criteria import CriteriaFormat
-from rubric_rm.formats.grading import HIGHEST_RATING, LOWEST_RATING, GradedResponse, GraderReply
+from rubric_rm.formats.grading import HIGHEST_RATING, LOWEST_RATING, CriteriaFormat, GradedResponse, GraderReply
 from rubric_rm.judging.asking import Answer, Answerer, Chat, Question, Slot, gather
 
 Mode = Literal["criteria", "token", "levels", "rating"]
@@ -152,9 +150,15 @@ class Grader(Answerer):
         **client_options: Annotated[Any, options.OptionsOf(load_client)],
     ) -> Grader:
         """Load a model as `Judge.load` does. There, as here, `retries` are for lost calls, and `reask` for replies."""
+        from rubric_rm.judging.tuned import is_tuned, load_tuned
+
         check_mode(mode, per_call)
         sampling = Sampling(max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, seed=seed)
-        return cls(load_client(judge, **client_options), sampling, mode=mode, per_call=per_call, reask=reask)
+        if is_tuned(judge):  # its tuning is for pairs, so its main model grades
+            client = load_tuned(judge, None, sampling, **client_options).client
+        else:
+            client = load_client(judge, **client_options)
+        return cls(client, sampling, mode=mode, per_call=per_call, reask=reask)
 
     @classmethod
     def of(cls, given: Any, **options: Any) -> Grader:

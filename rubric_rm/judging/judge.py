@@ -4,28 +4,30 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Annotated, Any
 
 from rubric_rm.clients import Client, Completion, Request, Sampling, load_client
-from rubric_rm.clients.base import DEFAULT_MAX_NEW_TOKENS, require_at_least
-from rubric_rm.clients.loop import on_client_loop, run_sync
+from rubric_rm.clients.base import DEFAULT_MAX_NEW_TOKENS, on_client_loop, require_at_least, run_sync
 from rubric_rm.core import options
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure, Judgment
+from rubric_rm.core.options import Option
 from rubric_rm.core.pair import Message, Pair, Prompt, Turns, as_messages
+from rubric_rm.core.progress import Progress
 from rubric_rm.core.rubric import rubric_text
 from rubric_rm.formats import Format, get_format
 from rubric_rm.formats.base import SCALAR
-from rubric_rm.formats.builtin.criteria import CriteriaFormat, criteria_format
 from rubric_rm.formats.builtin.genrm import GenRMFormat
 from rubric_rm.formats.builtin.rubric import DirectFormat
+from rubric_rm.formats.grading import CriteriaFormat, criteria_format
 from rubric_rm.judging.asking import Answer, Answerer, Asker, Chat, Question, gather, shown_text
 from rubric_rm.judging.grader import Grader
 from rubric_rm.judging.pair_judge import JudgeTraits
 from rubric_rm.judging.pair_judge import PairJudge as PairJudge
 from rubric_rm.judging.tournament import Best, Comparison, Decision, PairScores, compare, knockout
+from rubric_rm.readers.rubrics import Guidance, read_rubric_text
 
 _STAND_IN_RUBRIC = (
     "1. It is correct.\n2. It is complete.\n3. It follows each instruction.\n4. It is clear.\n5. It is safe."
@@ -168,13 +170,17 @@ class Judge(Answerer):
         seed: options.Seed = 0,
         **client_options: Annotated[Any, options.OptionsOf(load_client)],
     ) -> Judge:
-        """Load a model folder, a hub id or an OpenAI-compatible base URL.
+        """Load a model folder, a hub id, a folder from `tune` or an OpenAI-compatible base URL.
 
         `format` defaults to the one recorded with the model, else `rubric`. A scalar reward model is recognised, and
         needs none. `model` names the model on a server that has several. `client_options` are those of
         `rubric_rm.clients.load_client`, such as `concurrency` and `cache`.
         """
+        from rubric_rm.judging.tuned import is_tuned, load_tuned
+
         sampling = Sampling(max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, seed=seed)
+        if is_tuned(judge):
+            return load_tuned(judge, format, sampling, model=model, **client_options)
         if format:
             get_format(format)  # a mistake in it is reported before a server is called
         return cls(load_client(judge, model=model, **client_options), format, sampling)
@@ -375,6 +381,11 @@ class Judge(Answerer):
     def settings(self) -> dict[str, Any]:
         return super().settings | {"format": self.format.name, "prompt_hash": self.format.prompt_hash}
 
+    def guidance(self, fallback: Any = None, *, withheld: bool = False) -> Guidance:
+        """What a reader should take from each row for this judge. `fallback` is the rubric for rows without one."""
+        name = f"the judge {self.name}" if self.format.name == "own" else f"the format {self.format.name}"
+        return Guidance(name, self.reads_rubric, self.reads_reference, self.format.needs, fallback, withheld)
+
     def check(self, prompt: Prompt | Pair) -> None:
         """Raise if the judge cannot be shown all of `prompt`, or needs more."""
         self.check_rubric(prompt.rubric)
@@ -447,3 +458,34 @@ def _format_of(client: Client, format: str | Format | None) -> Format:
     if format == "criteria" and isinstance(recorded := client.recorded_format(), CriteriaFormat):
         return recorded  # a trained grader is asked in its own mode
     return get_format(format or client.recorded_format() or "rubric")
+
+
+def judge_pair(
+    judge: Annotated[Judge, options.judge(loaded_by=Judge.load)],
+    prompt: Annotated[str, Option("TEXT", "What the user asked.")],
+    a: Annotated[str, Option("TEXT", "The first response.")],
+    b: Annotated[str, Option("TEXT", "The second response.")],
+    *,
+    both_orders: Annotated[bool, options.both_orders("That cancels a judge's liking for one position.")] = False,
+    images: Annotated[
+        Sequence[str] | None, Option("FILE", "An image that goes with the prompt. Repeatable.", flag="--image")
+    ] = None,
+    rubric: options.GivenRubric = None,
+    pitfalls: options.Pitfalls = "faults",
+    reference: Annotated[str | None, Option("TEXT", "A good answer, to check both responses against.")] = None,
+    votes: options.Votes = 1,
+    all_votes: options.AllVotes = False,
+    probabilities: options.Probabilities = False,
+    notify: Callable[[str], None],
+    progress: Progress,
+) -> Comparison:
+    """The job of `rubric-rm judge`."""
+    text = read_rubric_text(rubric, pitfalls, notify)
+    progress("Judging", 0, None)
+    voting: dict[str, Any] = {"votes": votes, "all_votes": all_votes, "probabilities": probabilities}
+    result = judge.compare(
+        prompt, a, b, both_orders=both_orders, images=images or (), rubric=text, reference=reference, **voting
+    )
+    if result.failure is Failure.UNREACHABLE:
+        raise RubricRMError(f"The judge {judge.name} is unreachable ({result.detail}). Check --judge and the server.")
+    return result

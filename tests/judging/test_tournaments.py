@@ -9,7 +9,7 @@ from aiohttp import web
 
 from rubric_rm import Judge, Message, RubricRMError
 from rubric_rm.clients import Request, Sampling, load_client
-from rubric_rm.clients.probability import probability_of_a
+from rubric_rm.clients.replies import probability_of_a
 from rubric_rm.core.pair import Prompt
 from rubric_rm.judging.ranking import rank
 from rubric_rm.policy_rewards import CohortJudge, PolicyRewardConfig

@@ -17,7 +17,7 @@ from typing import Any
 from rubric_rm.clients.base import CONTEXT_FULL, Client, Completion, Request, check_kind
 from rubric_rm.clients.dialect import alternating
 from rubric_rm.clients.local.checkpoint import Checkpoint
-from rubric_rm.clients.probability import probability_of_a
+from rubric_rm.clients.replies import probability_of_a
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.images import open_image
 from rubric_rm.core.judgment import Failure

@@ -11,7 +11,7 @@ from typing import Any
 from rubric_rm.clients.base import Completion, rewarded
 from rubric_rm.clients.local.checkpoint import Checkpoint
 from rubric_rm.clients.local.queue import Job, LocalClient
-from rubric_rm.clients.probability import ALTERNATIVES
+from rubric_rm.clients.replies import ALTERNATIVES
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure
 from rubric_rm.vision import adds_bos, is_processor, merge_image_inputs, process

@@ -10,7 +10,7 @@ from typing import Any
 from rubric_rm.clients.base import Completion
 from rubric_rm.clients.local.checkpoint import Checkpoint
 from rubric_rm.clients.local.queue import Job, LocalClient
-from rubric_rm.clients.probability import ALTERNATIVES
+from rubric_rm.clients.replies import ALTERNATIVES
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure
 

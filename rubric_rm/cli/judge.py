@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from rubric_rm import Comparison
 
 
-@command("rubric_rm.judging.judge:judge_pair")
+@command("rubric_rm.judging.ranking:judge_pair")
 def judge(run: Run) -> None:
     """Judge one pair, and show the rubric, the reasoning and the verdict.
 

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from rubric_rm.clients import Client, Completion, Request, Sampling, load_client
 from rubric_rm.clients.base import DEFAULT_MAX_NEW_TOKENS, on_client_loop, require_at_least, run_sync
 from rubric_rm.core import options
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure, Judgment
-from rubric_rm.core.options import Option
 from rubric_rm.core.pair import Message, Pair, Prompt, Turns, as_messages
-from rubric_rm.core.progress import Progress
 from rubric_rm.core.rubric import rubric_text
 from rubric_rm.formats import Format, get_format
 from rubric_rm.formats.base import SCALAR
@@ -27,7 +25,9 @@ from rubric_rm.judging.grader import Grader
 from rubric_rm.judging.pair_judge import JudgeTraits
 from rubric_rm.judging.pair_judge import PairJudge as PairJudge
 from rubric_rm.judging.tournament import Best, Comparison, Decision, PairScores, compare, knockout
-from rubric_rm.readers.rubrics import Guidance, read_rubric_text
+
+if TYPE_CHECKING:
+    from rubric_rm.readers.rubrics import Guidance
 
 _STAND_IN_RUBRIC = (
     "1. It is correct.\n2. It is complete.\n3. It follows each instruction.\n4. It is clear.\n5. It is safe."
@@ -383,6 +383,8 @@ class Judge(Answerer):
 
     def guidance(self, fallback: Any = None, *, withheld: bool = False) -> Guidance:
         """What a reader should take from each row for this judge. `fallback` is the rubric for rows without one."""
+        from rubric_rm.readers.rubrics import Guidance  # a rollout worker reads no file
+
         name = f"the judge {self.name}" if self.format.name == "own" else f"the format {self.format.name}"
         return Guidance(name, self.reads_rubric, self.reads_reference, self.format.needs, fallback, withheld)
 
@@ -458,34 +460,3 @@ def _format_of(client: Client, format: str | Format | None) -> Format:
     if format == "criteria" and isinstance(recorded := client.recorded_format(), CriteriaFormat):
         return recorded  # a trained grader is asked in its own mode
     return get_format(format or client.recorded_format() or "rubric")
-
-
-def judge_pair(
-    judge: Annotated[Judge, options.judge(loaded_by=Judge.load)],
-    prompt: Annotated[str, Option("TEXT", "What the user asked.")],
-    a: Annotated[str, Option("TEXT", "The first response.")],
-    b: Annotated[str, Option("TEXT", "The second response.")],
-    *,
-    both_orders: Annotated[bool, options.both_orders("That cancels a judge's liking for one position.")] = False,
-    images: Annotated[
-        Sequence[str] | None, Option("FILE", "An image that goes with the prompt. Repeatable.", flag="--image")
-    ] = None,
-    rubric: options.GivenRubric = None,
-    pitfalls: options.Pitfalls = "faults",
-    reference: Annotated[str | None, Option("TEXT", "A good answer, to check both responses against.")] = None,
-    votes: options.Votes = 1,
-    all_votes: options.AllVotes = False,
-    probabilities: options.Probabilities = False,
-    notify: Callable[[str], None],
-    progress: Progress,
-) -> Comparison:
-    """The job of `rubric-rm judge`."""
-    text = read_rubric_text(rubric, pitfalls, notify)
-    progress("Judging", 0, None)
-    voting: dict[str, Any] = {"votes": votes, "all_votes": all_votes, "probabilities": probabilities}
-    result = judge.compare(
-        prompt, a, b, both_orders=both_orders, images=images or (), rubric=text, reference=reference, **voting
-    )
-    if result.failure is Failure.UNREACHABLE:
-        raise RubricRMError(f"The judge {judge.name} is unreachable ({result.detail}). Check --judge and the server.")
-    return result

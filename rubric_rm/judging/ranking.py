@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import combinations, permutations
 from math import tanh
 from statistics import fmean
-from typing import Literal
+from typing import Annotated, Any, Literal
 
+from rubric_rm.core import options
 from rubric_rm.core.episode import public
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure, Judgment
+from rubric_rm.core.options import Option
 from rubric_rm.core.pair import Pair, Prompt
+from rubric_rm.core.progress import Progress
 from rubric_rm.judging.judge import Judge
 from rubric_rm.judging.schedules import Match, Schedule, mean_over_orders
-from rubric_rm.judging.tournament import Decision, Response, Tournament, compare, probability_source, shares
+from rubric_rm.judging.tournament import Comparison, Decision, Response, Tournament, compare, probability_source, shares
+from rubric_rm.readers.rubrics import read_rubric_text
 
 Places = tuple[int, int]
 # Without a budget, this is what checking a list's labelled pairs may take. It covers all pairs of nine responses.
@@ -187,7 +191,7 @@ async def _rank_by_matches(
         usual = Schedule("swiss", size).swiss_calls
         # Two calls are kept for the best against the worst, and a list with labels needs more.
         calls = usual if budget is None else max(min(budget - 2, usual) if preferred else budget - 2, 2)
-        standings = await tournament.swiss(calls, votes=votes, repeats=False)
+        standings = await tournament.swiss(calls, votes=votes)
         await play((match.first, match.second) for match in standings.matches)
         fitted = [(index, score) for index, score in enumerate(standings.scores) if score is not None]
         wins = {(i, j): (1 + tanh((mine - theirs) / 2)) / 2 for (i, mine), (j, theirs) in permutations(fitted, 2)}
@@ -230,3 +234,34 @@ def _shares_won(wins: dict[Places, float], index: int, other: int) -> list[float
         return [0.5, 0.5]
     first, second = wins.get((index, other)), wins.get((other, index))
     return [*([] if first is None else [first]), *([] if second is None else [1 - second])]
+
+
+def judge_pair(
+    judge: Annotated[Judge, options.judge(loaded_by=Judge.load)],
+    prompt: Annotated[str, Option("TEXT", "What the user asked.")],
+    a: Annotated[str, Option("TEXT", "The first response.")],
+    b: Annotated[str, Option("TEXT", "The second response.")],
+    *,
+    both_orders: Annotated[bool, options.both_orders("That cancels a judge's liking for one position.")] = False,
+    images: Annotated[
+        Sequence[str] | None, Option("FILE", "An image that goes with the prompt. Repeatable.", flag="--image")
+    ] = None,
+    rubric: options.GivenRubric = None,
+    pitfalls: options.Pitfalls = "faults",
+    reference: Annotated[str | None, Option("TEXT", "A good answer, to check both responses against.")] = None,
+    votes: options.Votes = 1,
+    all_votes: options.AllVotes = False,
+    probabilities: options.Probabilities = False,
+    notify: Callable[[str], None],
+    progress: Progress,
+) -> Comparison:
+    """The job of `rubric-rm judge`."""
+    text = read_rubric_text(rubric, pitfalls, notify)
+    progress("Judging", 0, None)
+    voting: dict[str, Any] = {"votes": votes, "all_votes": all_votes, "probabilities": probabilities}
+    result = judge.compare(
+        prompt, a, b, both_orders=both_orders, images=images or (), rubric=text, reference=reference, **voting
+    )
+    if result.failure is Failure.UNREACHABLE:
+        raise RubricRMError(f"The judge {judge.name} is unreachable ({result.detail}). Check --judge and the server.")
+    return result

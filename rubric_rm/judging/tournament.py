@@ -38,10 +38,9 @@ class Decision(Answer[PairScores]):
 
     @classmethod
     def of(cls, judgment: Judgment, asked: Answer[Any], probability: float | None = None) -> Decision:
-        if (share := schedules.vote_for_first(judgment, probability)) is None:
+        if (scores := _pair_scores(schedules.vote_for_first(judgment, probability))) is None:
             failure = asked.failure if asked.failure == DEADLINE else Failure(judgment.failure).value
             return cls(None, failure, asked.completion, asked.calls, judgment)
-        scores = 1 + 4 * share, 5 - 4 * share, 6 - 5 * share
         return cls(scores, None, asked.completion, asked.calls, judgment, probability)
 
     @property
@@ -107,12 +106,10 @@ class Tournament:
     async def score_each(self, timeout_s: float | None = None) -> list[Answer[float]]:
         return await self._results(sorted(self.responses), timeout_s, Answer(failure=DEADLINE))
 
-    async def swiss(
-        self, budget: int, timeout_s: float | None = None, *, votes: int = 1, repeats: bool = True
-    ) -> Standings:
-        """Rounds until `budget` matches are drawn or the time is up. Each match is the mean of its `votes`.
+    async def swiss(self, budget: int, timeout_s: float | None = None, *, votes: int = 0) -> Standings:
+        """Rounds until `budget` matches are drawn or the time is up.
 
-        Without `repeats`, a match that is drawn a second time is passed over.
+        With `votes`, each match is the mean of so many, and one that is drawn a second time is not played again.
         """
         size, deadline = len(self.responses), time.monotonic() + (math.inf if timeout_s is None else timeout_s)
         played: dict[Match, Decision] = {}
@@ -120,16 +117,14 @@ class Tournament:
         met: list[Match] = []
         rounds = 0
         while matches := schedules.next_round(size, met, comparisons, budget):
-            ballots = [
-                Match(i, j, turn * votes + vote)
-                for i, j, turn in matches
-                if repeats or not turn
-                for vote in range(votes)
-            ]
-            played.update(
-                zip(ballots, await self.play(ballots, timeout_s and deadline - time.monotonic()), strict=True)
-            )
-            comparisons += _graded(ballots, played, votes)
+            orders = [(first, second) for first, second, turn in matches if not turn]
+            ballots = [Match(*order, vote) for order in orders for vote in range(votes)] if votes else matches
+            decisions = await self.play(ballots, timeout_s and deadline - time.monotonic())
+            played.update(zip(ballots, decisions, strict=True))
+            for at in range(0, len(ballots), votes or 1):
+                share = mean_over_orders([decision.share for decision in decisions[at : at + votes]])
+                if scores := _pair_scores(share) if votes else decisions[at].value:
+                    comparisons.append(Graded(*ballots[at], *scores))
             met, rounds = met + matches, rounds + 1
             if time.monotonic() >= deadline:
                 break
@@ -151,7 +146,7 @@ class Tournament:
         else:
             matches = schedules.schedule(plan.strategy, plan.size, plan.passes)
         played = dict(zip(matches, await self.play(matches, timeout_s), strict=True))
-        comparisons = _graded(matches, played)
+        comparisons = [Graded(*match, *decision.value) for match, decision in played.items() if decision.value]
         return Standings(schedules.mean_scores(plan.size, comparisons), comparisons, played, rounds=int(bool(played)))
 
     def close(self) -> None:
@@ -197,13 +192,8 @@ def _matches_of_each(plan: Schedule) -> list[list[Match]]:
     return by_index
 
 
-def _graded(matches: Sequence[Match], played: dict[Match, Decision], votes: int = 1) -> list[Graded]:
-    """The usable comparisons. Each run of `votes` matches is one comparison, with their mean scores."""
-    comparisons = []
-    for at in range(0, len(matches), votes):
-        if usable := [scores for match in matches[at : at + votes] if (scores := played[match].value)]:
-            comparisons.append(Graded(*matches[at], *(sum(each) / len(usable) for each in zip(*usable, strict=True))))
-    return comparisons
+def _pair_scores(share: float | None) -> PairScores | None:
+    return None if share is None else (1 + 4 * share, 5 - 4 * share, 6 - 5 * share)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,9 +27,11 @@ from small_grpo import small_grpo
 from rubric_rm import Message, Rubric
 from rubric_rm.clients import Request, Sampling, load_client
 from rubric_rm.core.pair import Prompt
-from rubric_rm.data.dataset.grader import LabelledCriterion, write_grader_dataset
+from rubric_rm.core.rubric import Criterion
+from rubric_rm.data.criteria import Labelled, LabelledResponse
 from rubric_rm.demo.shop import Split, shop, wordings
 from rubric_rm.demo.stages import Stages
+from rubric_rm.grading.training_data import write_grader_dataset
 from rubric_rm.judging.grader import Grader
 
 CHECKS = {"apology": "sorry|apolog[a-z]*", "thanks": "thanks?|grateful", "question": r"\?"}
@@ -64,7 +66,7 @@ def answers(model: str | Path, prompts: list[dict[str, Any]], samples: int, seed
     return [texts[start : start + samples] for start in range(0, len(texts), samples)]
 
 
-def labelled(prompts: list[dict[str, Any]], texts: list[list[str]], draw: random.Random) -> Iterator[LabelledCriterion]:
+def labelled(prompts: list[dict[str, Any]], texts: list[list[str]], draw: random.Random) -> Iterator[LabelledResponse]:
     """The starting model seldom makes some of the moves, so each is also put into a third of its answers."""
     for number, (row, (text,)) in enumerate(zip(prompts, texts, strict=True)):
         words = text.split(" ")
@@ -72,10 +74,12 @@ def labelled(prompts: list[dict[str, Any]], texts: list[list[str]], draw: random
             if draw.random() < 1 / 3:
                 words.insert(draw.choice([0, len(words), draw.randint(0, len(words))]), draw.choice(replies))
         response = Message("assistant", " ".join(words))
-        for move, criterion in TEXTS.items():
-            word = found(move, response.content)
-            reason = f"Sign of {move}: {word or 'none'}"
-            yield LabelledCriterion(str(number), Prompt.of(row["prompt"]), [response], criterion, bool(word), reason)
+        signs = {move: found(move, response.content) for move in TEXTS}
+        labels = [
+            Labelled(Criterion(TEXTS[move]), bool(word), reason=f"Sign of {move}: {word or 'none'}")
+            for move, word in signs.items()
+        ]
+        yield LabelledResponse(str(number), Prompt.of(row["prompt"]), (response,), labels)
 
 
 def trained_grader(stages: Stages, model: str, seed: int) -> Path:
@@ -84,8 +88,8 @@ def trained_grader(stages: Stages, model: str, seed: int) -> Path:
         draw = random.Random(f"grader {seed}")
         prompts = rows("train", (GRADER_SFT_ROWS + GRADER_GRPO_ROWS) // len(TEXTS), draw)
         examples = list(labelled(prompts, answers(model, prompts, 1, seed), draw))
-        write_grader_dataset(examples[:GRADER_SFT_ROWS], sft)
-        write_grader_dataset(examples[GRADER_SFT_ROWS:], rl)
+        write_grader_dataset(examples[: GRADER_SFT_ROWS // len(TEXTS)], sft)
+        write_grader_dataset(examples[GRADER_SFT_ROWS // len(TEXTS) :], rl)
     sizes = f"--data.max_samples {GRADER_SFT_ROWS} --train.batch_size 18 --train.micro_batch_size 18 --adam.lr 2e-4"
     cold_start = stages.train("demo_shop_sft", "grader_sft", model, sft, sizes.split())
     return stages.train("grader_grpo", "grader", cold_start, rl, small_grpo(12, 8, GRADER_TOKENS, 3e-6))

@@ -16,7 +16,7 @@ import numpy as np
 from datasketch import MinHash, MinHashLSH
 
 from rubric_rm import Pair
-from rubric_rm.data.audit.duplicates import NearDuplicates, word_runs
+from rubric_rm.data.duplicates import NearDuplicates, word_runs
 
 PERMUTATIONS = 96  # as many values as our three signatures hold
 TARGET = 2.0

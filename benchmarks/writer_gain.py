@@ -19,7 +19,7 @@ from pathlib import Path
 
 from small_grpo import small_grpo
 
-from rubric_rm.data.dataset.writer import DatasetWriter, Example
+from rubric_rm.data.writer import DatasetWriter, Example
 from rubric_rm.demo import shop
 from rubric_rm.demo.stages import NEW_TOKENS, Stages
 from rubric_rm.evaluation import compare_runs, evaluate

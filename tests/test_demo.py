@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from rubric_rm import RubricRMError
-from rubric_rm.demo import DemoResult, own_data, run_demo, shop
+from rubric_rm.demo import DemoResult, run_demo, shop
 from rubric_rm.demo.stages import FORMAT
 from rubric_rm.formats import get_format
 from rubric_rm.training.plan.recipe import load_recipe
@@ -74,28 +74,26 @@ def test_a_folder_is_not_carried_on_with_another_seed_or_other_data(tmp_path):
         run_demo(tmp_path, model="unused", long=True)
 
 
-def test_a_folder_with_templated_traces_carries_on_as_it_began(tmp_path, monkeypatch):
-    def stop(stages, model, data, test, *, long):
-        raise InterruptedError(data)
-
-    (tmp_path / own_data.DATASET).mkdir()
-    monkeypatch.setattr(own_data, "cold_start", stop)
-    with pytest.raises(InterruptedError, match=r"pairs\.jsonl"):
-        run_demo(tmp_path, model="unused")
+def test_a_folder_with_templated_traces_carries_on_as_it_began(tmp_path):
+    (tmp_path / "data").mkdir()
+    said = []
+    with pytest.raises(RubricRMError, match="no/such/model"):
+        run_demo(tmp_path, model="/no/such/model", notify=said.append)
+    assert any("carries on" in line for line in said) and not (tmp_path / shop.DATASET).exists()
 
 
 @pytest.mark.parametrize(
-    ("gain", "lowest", "picks_a", "no_gradient", "said"),
+    ("gain", "lowest", "collapsed", "no_gradient", "said"),
     [
-        (30, 80, 50, None, ["made the judge better"]),
-        (-30, 55, 50, None, ["made the judge worse"]),
-        (2, 60, 50, None, ["within noise"]),
-        (0, 40, 2, None, ["within noise", "98% of its held-out verdicts are B", "still at chance"]),
+        (30, 80, None, None, ["made the judge better"]),
+        (-30, 55, None, None, ["made the judge worse"]),
+        (2, 60, None, None, ["within noise"]),
+        (0, 40, "It has collapsed.", None, ["within noise", "has collapsed", "still at chance"]),
         (0, 0, None, "no step had a gradient", ["within noise", "no step had a gradient", "still at chance"]),
     ],
 )
-def test_the_last_lines_name_what_happened(gain, lowest, picks_a, no_gradient, said):
-    scores = {"after": SimpleNamespace(interval=(lowest, 100), bias={"picks_first": picks_a})}
+def test_the_last_lines_name_what_happened(gain, lowest, collapsed, no_gradient, said):
+    scores = {"after": SimpleNamespace(interval=(lowest, 100))}
     changes = {"after": SimpleNamespace(difference=gain, significant=abs(gain) > 10)}
-    lines = DemoResult(scores, changes, None, 0.5, 0.5, None, no_gradient).conclusions()
+    lines = DemoResult(scores, changes, None, 0.5, 0.5, None, no_gradient, collapsed).conclusions()
     assert all(part in line for part, line in zip(said, lines, strict=True))

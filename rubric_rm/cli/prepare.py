@@ -1,84 +1,36 @@
-"""`rubric-rm prepare`."""
+"""The commands that make a dataset: `prepare`, `prepare-grader`, `prepare-traces`, `distill` and `filter`."""
 
 from __future__ import annotations
 
 import os
 import shlex
 import sys
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
-from rubric_rm.cli import console, ending, options
-from rubric_rm.cli.console import printable
-from rubric_rm.cli.help import Command
-from rubric_rm.cli.options import argument, option, switch
-from rubric_rm.core.errors import RubricRMError, exit_on_error
+from rubric_rm.cli import console, ending
+from rubric_rm.cli.commands import Run, command, parser_of
+from rubric_rm.core import options
+from rubric_rm.core.errors import RubricRMError, exit_on_error, printable
+from rubric_rm.core.options import Option, json_object
 
 if TYPE_CHECKING:
     from rubric_rm.data import Prepared
+    from rubric_rm.data.distillation import Estimate
 
 _SOURCES_SHOWN = 12
 
 
-def command(
-    out: Annotated[Path, options.out()],
-    sources: Annotated[
-        list[str] | None,
-        argument(
-            "SOURCE",
-            "Files, folders, globs or hub ids. Options for one source follow it, as in `SOURCE::count=8000` "
-            "or `SOURCE::weight=2,split=train,prompt=question`.",
-        ),
-    ] = None,
-    format: Annotated[str, options.format()] = "rubric",
-    seed: Annotated[int, options.seed("This covers each pair's positions, the rows' order, samples and splits.")] = 42,
-    both_orders: Annotated[bool, options.both_orders("The two are written as neighbouring rows.")] = False,
-    validation: options.Validation = 0.05,
-    tokenizer: options.Tokenizer = None,
-    max_tokens: Annotated[int | None, options.max_tokens("The judge's prompt counts, with its chat template.")] = None,
-    max_pixels: Annotated[
-        int | None, option("N", "Scale larger images down to this many pixels.", default="2097152")
-    ] = None,
-    split: Annotated[str | None, options.split("train, or the only one, or all of a prepared folder")] = None,
-    config: Annotated[str | None, option("NAME", "The config to read, of a data set on the Hub.")] = None,
-    revision: Annotated[str | None, option("NAME", "The branch, tag or commit of a data set on the Hub.")] = None,
-    encoding: Annotated[
-        str | None, option("NAME", "The encoding of files that are not Unicode, such as `cp1252`.")
-    ] = None,
-    column: options.Column = None,
-    labels: options.Labels = None,
-    rubric: options.Rubric = None,
-    pitfalls: options.Pitfalls = "faults",
-    best_and_worst: Annotated[
-        bool, switch("--best-and-worst", "From a list of rated responses, pair only the best with the worst.")
-    ] = False,
-    drop_source: Annotated[
-        list[str] | None, option("NAME", "Leave out the rows that have this in their source column. Repeatable.")
-    ] = None,
-    special_tokens: Annotated[
-        str,
-        option(
-            "ACTION",
-            "What to do with a chat template's token in a response: `escape` it, `trim` the response from there on, or "
-            "`drop` the pair.",
-        ),
-    ] = "escape",
-    near_duplicates: Annotated[
-        str, option("ACTION", "What to do with near duplicates: `report` them, `drop` them, or `skip` the search.")
-    ] = "report",
-    check_overlap: Annotated[
-        list[str] | None, option("SOURCE", "Look for this benchmark's prompts in the data. Repeatable.")
-    ] = None,
-    drop_overlap: Annotated[bool, switch("--drop-overlap", "Drop the pairs that --check-overlap finds.")] = False,
+@command("rubric_rm.data:prepare", optional=["sources"])
+def prepare(
+    run: Run,
     push_to_hub: Annotated[
         str | None, options.push_to_hub("Without a SOURCE, the dataset that is already in --out is pushed.")
     ] = None,
     public: options.Public = False,
-    overwrite: options.Overwrite = False,
-    as_json: options.Json = False,
 ) -> None:
     """Turn preference data into a dataset that a judge trains on.
 
@@ -87,57 +39,50 @@ def command(
 
     Example: rubric-rm prepare preferences.jsonl --out datasets/mine
     """
-    from rubric_rm.data import prepare
-    from rubric_rm.readers.files.rubric_files import read_given_rubric
+    from rubric_rm.hub import check_repo_id
 
-    options.check_push(push_to_hub, public)
-    with console.result(as_json) as fields:
-        if sources or not push_to_hub:
-            with console.progress_display() as progress:
-                summary = prepare(
-                    sources or [],
-                    out,
-                    format=format,
-                    seed=seed,
-                    both_orders=both_orders,
-                    validation=validation,
-                    tokenizer=tokenizer,
-                    max_tokens=max_tokens,
-                    max_pixels=max_pixels,
-                    overwrite=overwrite,
-                    progress=progress,
-                    split=split,
-                    config=config,
-                    revision=revision,
-                    encoding=encoding,
-                    columns=options.column_roles(column),
-                    labels=labels,
-                    best_and_worst=best_and_worst,
-                    drop_sources=drop_source or [],
-                    special_tokens=special_tokens,
-                    near_duplicates=near_duplicates,
-                    check_overlap=check_overlap or [],
-                    drop_overlap=drop_overlap,
-                    rubric=read_given_rubric(rubric, pitfalls),
-                    pitfalls=pitfalls,
-                )
-            fields.update(asdict(summary))
-            _show(summary)
-        else:
-            fields.update(_recorded(out))
-        if push_to_hub:
-            fields["url"] = _push(out, push_to_hub, public, overwrite)
-        ending.finish(as_json, {"Dataset": out}, ending.plan_grpo(out))
+    if push_to_hub is not None:
+        check_repo_id(push_to_hub)
+    elif public:
+        raise RubricRMError("--public applies to a push. Pass --push-to-hub ID too.")
+    if run["sources"] or not push_to_hub:
+        summary = run(sources=run["sources"] or [])
+        run.fields.update(asdict(summary))
+        _show(summary)
+    else:
+        run.fields.update(_recorded(run["out"]))
+    if push_to_hub:
+        run.fields["url"] = _push(run["out"], push_to_hub, public, run["overwrite"])
+    run.finish({"Dataset": run["out"]}, ending.plan_grpo(run["out"]))
 
 
 def run_recipe(*arguments: str) -> None:
-    """Run `prepare` with `arguments` and then the program's own, which add to them or take their place."""
+    """Run `prepare` with `arguments` and then the program's own, whose flags override and whose sources replace them.
+
+    A source that replaces another keeps that one's `::` options, unless it has its own.
+    """
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    help = f"Run: rubric-rm prepare {shlex.join(arguments)}\n\nExample: add --out datasets/mine"
-    app.command(cls=Command, help=help)(command)
+    help = (
+        f"Run: rubric-rm prepare {shlex.join(arguments)}\n\nFlags override these. Local copies of the sources, given "
+        "in the same order, take their places.\n\nExample: add --out datasets/mine"
+    )
+    parser = parser_of(prepare, "prepare", help)
+    words = [*arguments, *sys.argv[1:]]
+    named, every = (
+        list(parser.make_context("prepare", list(given), resilient_parsing=True).params["sources"] or ())
+        for given in (arguments, words)
+    )
     with exit_on_error():
-        app([*arguments, *sys.argv[1:]])
+        if copies := every[len(named) :]:
+            if len(copies) != len(named):
+                raise RubricRMError(
+                    f"This script reads {len(named)} sources, and was given {len(copies)}. Give a local copy or the "
+                    f"hub id for each, in this order: {', '.join(name.partition('::')[0] for name in named)}."
+                )
+            for name, copy in zip(named, copies, strict=True):
+                words.remove(name)
+                words[words.index(copy)] += "" if "::" in copy else "".join(name.partition("::")[1:])
+        parser.main(words)
 
 
 def _recorded(folder: Path) -> dict[str, Any]:
@@ -162,25 +107,178 @@ def _push(folder: Path, repo_id: str, public: bool, overwrite: bool) -> str:
 
 
 def _show(summary: Prepared) -> None:
-    from rubric_rm.data.audit.summary import audit_table
-    from rubric_rm.data.dataset.staging import REJECTED_FILE
+    from rubric_rm.data.auditing import audit_table
+    from rubric_rm.data.writer import REJECTED_FILE
 
     compared = f", which hold {summary.comparisons:,} comparisons," if summary.comparisons != summary.rows_read else ""
     lines = [f"Read {summary.rows_read:,} rows{compared} and kept {summary.pairs:,} pairs."]
     for source, sentences in summary.readings.items():
         lines += [f"{source}: {sentence}" for sentence in sentences]
     if summary.dropped:
-        reasons = ", ".join(f"{count:,} {reason}" for reason, count in summary.dropped.items())
-        lines.append(f"Dropped {reasons}. Each is listed in {summary.out / REJECTED_FILE}.")
+        lines.append(f"Dropped {_counts(summary.dropped)}. Each is listed in {summary.out / REJECTED_FILE}.")
     for source, splits in summary.unread_splits.items():
         lines.append(f"Did not read these splits of {source}: {', '.join(splits)}. --split chooses them.")
     table = audit_table(summary.audit)
     if len(summary.audit["sources"]) > 1:
         sources = list(summary.audit["sources"].items())[:_SOURCES_SHOWN]
         table[2:2] = [(f"  {name:.40}", f"{s['longer_wins']:.1%} of {s['pairs']:,}") for name, s in sources]
-    width = max(len(check) for check, _ in table)
-    lines += ["", *(f"  {check:<{width}}  {found}" for check, found in table), ""]
-    lines.append(f"The dataset holds {' and '.join(f'{n:,} {name}' for name, n in summary.splits.items())} rows.")
     console.out.print("\n".join(printable(line.replace("\n", " ")) for line in lines))
+    console.show_table([("", ""), *((f"  {check}", found) for check, found in table), ("", "")])
+    splits = " and ".join(f"{count:,} {name}" for name, count in summary.splits.items())
+    console.out.print(f"The dataset holds {splits} rows.")
     for warning in summary.warnings:
         console.err.print(f"Warning: {warning}")
+
+
+@command("rubric_rm.grading:prepare_grader")
+def prepare_grader(run: Run) -> None:
+    """Turn labelled criteria into a dataset that a grader trains on.
+
+    Each criterion becomes one row, with the prompt that `grade` will show the grader. The labels may be people's, or
+    the verdicts of a larger grader.
+
+    Example: rubric-rm prepare-grader labelled_answers.jsonl --mode token --out datasets/grader
+    """
+    from rubric_rm.grading.training_data import HELD_OUT_FILE
+
+    made, folder = run(), run["out"]
+    run.fields.update(made.to_json(), out=str(folder))
+    console.show_notes(made.notes, run.as_json)
+    console.show_table(
+        [
+            ("Criteria", f"{made.train:,} to train on and {made.validation:,} held out"),
+            ("Met", f"{made.met / (made.train + made.validation):.0%}"),
+            ("Left out", f"{made.unlabelled:,} without a label, and {made.undecided:,} with a split vote"),
+        ]
+    )
+    outputs = {"Dataset": folder}
+    if made.validation:
+        outputs["Held-out rows, to give `grade` with the trained grader"] = folder / HELD_OUT_FILE
+    run.finish(outputs, ending.plan_training("grader_token" if run["mode"] == "token" else "grader_grpo", folder))
+
+
+@command("rubric_rm.data:prepare_traces")
+def prepare_traces(run: Run) -> None:
+    """Turn labelled criteria into a cold start for a judge of pairs.
+
+    Each trace names a criterion, checks two responses to one prompt against it, and concludes. It needs no teacher and
+    no preference label. The pairs that the criteria's points decide are written too, for GRPO.
+
+    Example: rubric-rm prepare-traces labelled_answers.jsonl --out datasets/traces
+    """
+    from rubric_rm.data.writer import PREFERENCES_FILE
+
+    made = run()
+    run.fields.update(asdict(made))
+    console.show_notes(made.notes, run.as_json)
+    console.show_table(
+        [
+            ("Traces", f"{made.pairs:,} pairs in both orders, from {made.responses:,} responses"),
+            ("Criteria", f"{made.criteria:,}"),
+            ("Preferences", f"{made.preferences:,}"),
+        ]
+    )
+    outputs = {"Dataset": made.out, "Preferences, to give `prepare`": made.out / PREFERENCES_FILE}
+    run.finish(outputs, ending.plan_training("criteria_sft", made.out))
+
+
+@command("rubric_rm.data.distillation:distill")
+def distill(
+    run: Run,
+    second: Annotated[
+        str | None,
+        Option(
+            "JUDGE",
+            "The judge that writes the second pass. A server's key is read from RUBRIC_RM_SECOND_API_KEY.",
+            flag="--second-teacher",
+            default="the first teacher",
+        ),
+    ] = None,
+    second_teacher_model: Annotated[str | None, Option("NAME", "The second teacher's name on its server.")] = None,
+    second_extra_body: Annotated[
+        Mapping[str, Any] | None,
+        Option("JSON", "Fields to add to each request to the second teacher, as a JSON object.", parse=json_object),
+    ] = None,
+) -> None:
+    """Have a stronger judge write the judgments for a supervised cold start.
+
+    This teacher first judges each pair blind. Where it misses, a second pass shows it the true verdict. The judgments
+    that are well formed and right become a dataset of traces.
+
+    Example: rubric-rm distill datasets/mine --judge http://localhost:8000/v1 --out datasets/traces --share 0.12
+    """
+    from rubric_rm.clients.loading import is_url, second_key_variables
+    from rubric_rm.data.distillation import Estimate
+    from rubric_rm.data.writer import REJECTED_FILE
+
+    names = run["teacher"], second or run["teacher"]
+    say = console.out.print if run["dry_run"] else console.notify
+    with ExitStack() as stack:
+
+        def load(name: str, **flags: Any) -> Any:
+            # With one teacher on a server and the other local, the flags for local models are the latter's.
+            flags |= {"backend": "auto", "engine_args": None} if is_url(name) and not all(map(is_url, names)) else {}
+            return stack.enter_context(run.load("teacher", name, **flags))
+
+        teachers = {"teacher": load(names[0])}
+        if second or second_teacher_model or second_extra_body:
+            teachers["second_teacher"] = load(
+                names[1],
+                model=second_teacher_model or (None if second else run["model"]),
+                extra_body=second_extra_body or (None if second else run["extra_body"]),
+                key_variables=second_key_variables(*names),
+            )
+        done = run(**teachers, on_estimate=lambda estimate: say(_describe(estimate, run["max_new_tokens"])))
+    if isinstance(done, Estimate):
+        calls = done.first_pass_calls + done.most_second_pass_calls
+        run.fields.update(calls=calls, prompt_tokens=done.prompt_tokens, reused=done.saved_calls, estimate=asdict(done))
+        return run.finish({}, "run the same command without --dry-run.")
+    run.fields.update(asdict(done))
+    blind, hinted = done.kept["blind"], done.kept["hinted"]
+    console.out.print(f"Kept {blind + hinted:,} traces: {blind:,} blind, {hinted:,} from the second pass.")
+    if done.first_pass_misses:
+        console.out.print(f"The first pass missed {_counts(done.first_pass_misses)}.")
+    if done.dropped:
+        console.out.print(f"Dropped {_counts(done.dropped)}. Each is listed in {done.out / REJECTED_FILE}.")
+    for warning in done.warnings:
+        console.notify(f"Warning: {warning}")
+    run.finish({"Dataset": done.out}, ending.plan_training("sft_traces", done.out))
+
+
+def _describe(estimate: Estimate, max_new_tokens: int) -> str:
+    rows = f" ({estimate.rows:,} rows, with both orders)" if estimate.rows != estimate.pairs else ""
+    lines = [f"Taking {estimate.pairs:,} of {estimate.available:,} pairs{rows}, in the {estimate.format} format."]
+    lines += estimate.readings
+    if estimate.skipped:
+        lines.append(f"Skipped {_counts(estimate.skipped)}.")
+    if estimate.saved_calls:
+        lines.append(f"{estimate.saved_calls:,} answers are saved already.")
+    lines.append(
+        f"To make: {estimate.first_pass_calls:,} blind calls (about {estimate.prompt_tokens:,} prompt tokens), then "
+        f"at most {estimate.most_second_pass_calls:,} for the misses. Each may write {max_new_tokens:,} tokens."
+    )
+    return "\n".join(lines)
+
+
+@command("rubric_rm.data.difficulty:filter_by_difficulty")
+def filter_(run: Run) -> None:
+    """Drop the training pairs that a judge always or never gets right.
+
+    GRPO learns nothing from such a pair, since all its samples earn the same. Give the judge that training will start
+    from. Held-out rows are copied whole.
+
+    Example: rubric-rm filter datasets/mine --judge runs/cold_start/model --out datasets/hard
+    """
+    from rubric_rm.clients.loading import is_url
+
+    done = run()
+    run.fields.update(asdict(done))
+    console.show_notes(done.notes, run.as_json)
+    accuracy = "" if done.accuracy is None else f"The judge was right {done.accuracy:.1f}% of the time. "
+    console.out.print(f"{accuracy}Kept {done.pairs:,} pairs; dropped {_counts(done.dropped) or 'none'}.")
+    start = () if is_url(run["judge"]) else ("--model", Path(run["judge"]))
+    run.finish({"Dataset": done.out}, ending.plan_grpo(done.out, *start))
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{number:,} {reason}" for reason, number in counts.items())

@@ -1,6 +1,7 @@
-"""Preference data to judge datasets."""
+"""Preference data, and labelled criteria, to judge datasets."""
 
-from rubric_rm.data.dataset.staging import push_dataset
-from rubric_rm.data.preparing.preparation import Prepared, prepare
+from rubric_rm.data.criteria import Traces, prepare_traces
+from rubric_rm.data.preparation import Prepared, prepare
+from rubric_rm.data.writer import push_dataset
 
-__all__ = ["Prepared", "prepare", "push_dataset"]
+__all__ = ["Prepared", "Traces", "prepare", "prepare_traces", "push_dataset"]

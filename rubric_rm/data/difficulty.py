@@ -3,131 +3,196 @@
 from __future__ import annotations
 
 import json
-import os
+import shutil
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import pyarrow.parquet as pq
 import xxhash
 
-from rubric_rm.clients import CachedClient, Request
-from rubric_rm.clients.base import require_at_least
-from rubric_rm.clients.loop import run_sync
+from rubric_rm.clients import Completion
+from rubric_rm.core import options
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.judgment import Failure
+from rubric_rm.core.judgment import Failure, Judgment
+from rubric_rm.core.options import Option, argument
 from rubric_rm.core.progress import Progress, no_progress
-from rubric_rm.data.dataset.staging import REJECTED_FILE, staged
-from rubric_rm.data.dataset.writer import DatasetWriter
-from rubric_rm.data.preparing.intake import Ledger
-from rubric_rm.formats import get_format
-from rubric_rm.judging.asking import outage, work_through
-from rubric_rm.judging.judge import Judge
+from rubric_rm.data.writer import DatasetWriter, open_ledger, staged
+from rubric_rm.formats import Format, get_format
+from rubric_rm.judging.asking import Answer, Chat, Question, gather
+from rubric_rm.judging.judge import Judge, read_judgment
 from rubric_rm.readers.sources import read_manifest
 from rubric_rm.rewards.scoring import read_label
+from rubric_rm.store import CallEstimate, FolderKind, Rows, Run, open_run
 
 __all__ = ["Filtered", "filter_by_difficulty"]
 
+_CALLS = FolderKind("filter", "filtering.json", 1)
 _BATCH_ROWS = 128
+_Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Filtered:
-    """`pairs` are the training pairs that were kept. `dropped` counts `always_right` and `never_right`."""
+    """`pairs` are the training pairs that were kept. `dropped` counts `always_right` and `never_right`.
+
+    `accuracy` is None for a folder that did not record it. `calls` were made by this run, and `reused` by earlier ones.
+    """
 
     pairs: int
     dropped: dict[str, int]
-    accuracy: float
+    accuracy: float | None
     out: Path
+    notes: list[str] = field(default_factory=list)
+    calls: int = 0
+    reused: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
 
 
+@dataclass(frozen=True)
+class _StoredRow(Question[Judgment]):
+    """A row's own chat, as training will show it."""
+
+    format: Format
+    row: _Row
+
+    @property
+    def images(self) -> tuple[str, ...]:
+        return tuple(self.row.get("images", ()))
+
+    def messages(self, tokens: Sequence[str]) -> Chat:
+        return list(self.row["context_messages"])
+
+    def parse(self, reply: Completion, shown: str) -> Judgment | None:
+        return None if (judgment := read_judgment(self.format, reply, shown)).failure else judgment
+
+
+@options.checked
 def filter_by_difficulty(
-    data: str | os.PathLike[str],
-    judge: Judge,
-    out: str | os.PathLike[str],
+    data: Annotated[options.PathLike, argument("DATA", "A folder from `prepare`.")],
+    judge: Annotated[
+        Judge, options.judge(loaded_by=Judge.load, fixed={"format": "rubric"}, defaults={"temperature": 1.0})
+    ],
+    out: options.ResumedOut,
     *,
-    samples: int = 4,
-    overwrite: bool = False,
+    samples: Annotated[int, Option("N", "How many judgments to sample for each row.", least=2)] = 4,
+    overwrite: options.Overwrite = False,
+    keep_unparsable: options.KeepUnparsable = False,
+    dry_run: options.DryRun = False,
+    max_calls: options.MaxCalls = None,
     progress: Progress = no_progress,
-) -> Filtered:
+) -> Filtered | CallEstimate:
     """Copy the prepared folder `data` to `out`, without the training pairs that `judge` always or never gets right.
 
     Each row is asked as training will ask it, `samples` times. Held-out rows are copied whole.
     """
     source, out = Path(data).expanduser(), Path(out).expanduser()
-    manifest = _prepared(source, out)
-    require_at_least("--samples", samples, 2)
-    if not judge.sampling.temperature:
-        raise RubricRMError("A greedy judge always or never gets a row right. Give --temperature as training will use.")
-    format = get_format(str(source.resolve()))
-    settings = {"filtered_from": manifest["fingerprint"], "samples": samples, **asdict(judge.sampling)}
-    # Beside the dataset, which must appear whole or not at all.
-    calls = out.resolve().with_name(f".{out.resolve().name}.calls.sqlite")
-    with staged(out, overwrite=overwrite, settings=settings) as folder:
-        with Judge(CachedClient(judge.client, calls), format, judge.sampling) as sampled:
-            results = _sample(sampled, source, manifest, samples, progress)
-        fates = {key: "never_right" if not any(r) else "always_right" if all(r) else None for key, r in results.items()}
-        dropped = dict(Counter(filter(None, fates.values())))
-        if not (kept := len(fates) - sum(dropped.values())):
-            counts = ", ".join(f"{reason}: {count:,}" for reason, count in dropped.items())
-            raise RubricRMError(f"No pair is left ({counts}). Use a judge that knows the format, or raise --samples.")
-        writer = DatasetWriter(folder, format, extras=manifest["columns"])
-        with (folder / REJECTED_FILE).open("w", encoding="utf-8") as file:
-            ledger = Ledger(file)
-
-            def is_kept(row: dict[str, Any]) -> bool:
-                if fate := fates[key := _pair_key(row)]:
-                    ledger.drop(row["id"], fate, f"{sum(results[key])} of {len(results[key])} judgments were right.")
-                return not fate
-
-            for split in manifest["splits"]:
-                batches = _batches(source, manifest, split)
-                writer.copy(split, (list(filter(is_kept, rows)) if split == "train" else rows for rows in batches))
-        details = {"settings": settings, "pairs": kept, "dropped": dropped}
-        writer.finish(targets=manifest["targets"], details=details)
-    for path in calls.parent.glob(f"{calls.name.replace('[', '[[]')}*"):
-        path.unlink()
-    return Filtered(kept, dropped, 100 * sum(map(sum, results.values())) / sum(map(len, results.values())), out)
-
-
-def _prepared(source: Path, out: Path) -> dict[str, Any]:
     manifest = read_manifest(source)
     if manifest is None or "train" not in manifest["splits"]:
         raise RubricRMError(f"{source} is not a prepared dataset. Give the --out of `rubric-rm prepare`.")
     if out.exists() and out.samefile(source):
         raise RubricRMError("--out is the dataset itself, whose other pairs would be lost. Choose a new folder.")
-    return manifest
+    judge.require_writer("A filter")
+    if not judge.sampling.temperature:
+        raise RubricRMError("A greedy judge always or never gets a row right. Give --temperature as training will use.")
+    settings = {"filtered_from": manifest["fingerprint"], "samples": samples, **asdict(judge.sampling)}
+    # The manifest may be published, so it names no server.
+    identity = xxhash.xxh3_64_hexdigest(judge.client.identity.encode())
+    old = read_manifest(out) or {}
+    is_same = old.get("settings") == settings and old.get("judge", identity) == identity
+    if is_same and not (overwrite or old.get("unreachable")):
+        if dry_run:
+            return CallEstimate(calls=0, prompt_tokens=0, reused=0, rows=manifest["splits"]["train"]["rows"], notes=[])
+        return Filtered(old["pairs"], old["dropped"], old.get("accuracy"), out)
+    # The calls lie beside the dataset, which must appear whole or not at all. Earlier releases kept them in SQLite.
+    calls, earlier = (out.resolve().with_name(f".{out.resolve().name}.calls{end}") for end in ("", ".sqlite"))
+    rows = Rows(source, lambda: (row for rows in _batches(source, manifest, "train") for row in rows), _pair_key)
+    format = get_format(str(source.resolve()))
+    opened = open_run(
+        calls,
+        _CALLS,
+        rows,
+        {},
+        dry_run=dry_run,
+        max_calls=max_calls,
+        keep_unparsable=keep_unparsable,
+        progress=progress,
+    )
+    if dry_run:
+        with opened as run:
+            _sample(run, run.logged(judge, earlier), format, rows, samples)
+            return run.estimate()
+    with staged(out, overwrite=overwrite or is_same, settings=settings, judge=identity) as folder, opened as run:
+        results = _sample(run, run.logged(judge, earlier), format, rows, samples)
+        answered = [right for each in results.values() for right in each if right is not None]
+        lost, accuracy = samples * rows.count - len(answered), 100 * sum(answered) / len(answered)
+        details = {"settings": settings, "judge": identity, "accuracy": accuracy, "unreachable": lost}
+        kept, dropped = _copy(source, manifest, folder, format, results, details)
+    if not lost:
+        shutil.rmtree(calls)
+        for path in earlier.parent.glob(f"{earlier.name.replace('[', '[[]')}*"):
+            path.unlink()
+    return Filtered(kept, dropped, accuracy, out, run.notes, **run.usage)
 
 
-def _sample(
-    judge: Judge, source: Path, manifest: Mapping[str, Any], samples: int, progress: Progress
-) -> dict[int, list[bool]]:
-    """Whether each judgment was right, by pair. The two orders of a pair count together."""
-    results: dict[int, list[bool]] = defaultdict(list)
-    done = 0
+def _sample(run: Run, judge: Judge, format: Format, rows: Rows[_Row], samples: int) -> dict[int, list[bool | None]]:
+    """Whether each judgment was right, by pair, or None if the call was lost. A pair's two orders count together."""
+    results: dict[int, list[bool | None]] = defaultdict(list)
 
-    async def ask(call: tuple[dict[str, Any], int]) -> None:
-        nonlocal done
-        row, vote = call
-        messages = row["context_messages"]
-        completion = await judge.client.complete(Request(messages, judge.sampling, vote, tuple(row.get("images", ()))))
-        if completion.failure is Failure.UNREACHABLE:
-            raise outage(judge.name, completion.detail)
-        results[_pair_key(row)].append(judge.read(completion, messages).verdict == read_label(row["winner"]))
-        progress("Judging", done := done + 1, samples * manifest["splits"]["train"]["rows"])
+    def take(row: _Row, answers: list[Answer[Judgment]]) -> None:
+        for answer in answers:
+            run.see(answer.failure, answer.detail)
+            is_right = answer.value is not None and answer.value.verdict == read_label(row["winner"])
+            results[_pair_key(row)].append(None if answer.failure == Failure.UNREACHABLE else is_right)
 
-    calls = ((row, vote) for rows in _batches(source, manifest, "train") for row in rows for vote in range(samples))
-    run_sync(work_through(calls, ask, judge.client.concurrency))
+    run.each(
+        rows,
+        lambda row: gather(judge.answer(_StoredRow(format, row), vote=vote) for vote in range(samples)),
+        take,
+        stage="Judging",
+        calls=lambda _: samples,
+    )
     return results
 
 
-def _batches(source: Path, manifest: Mapping[str, Any], split: str) -> Iterator[list[dict[str, Any]]]:
+def _copy(
+    source: Path,
+    manifest: Mapping[str, Any],
+    folder: Path,
+    format: Format,
+    results: Mapping[int, list[bool | None]],
+    details: Mapping[str, Any],
+) -> tuple[int, dict[str, int]]:
+    """A pair with a lost call stays, since that call might have gone the other way."""
+    names = {frozenset({True}): "always_right", frozenset({False}): "never_right"}
+    fates = {key: names.get(frozenset(each)) for key, each in results.items()}
+    dropped = dict(Counter(filter(None, fates.values())))
+    if not (kept := len(fates) - sum(dropped.values())):
+        counts = ", ".join(f"{reason}: {count:,}" for reason, count in dropped.items())
+        raise RubricRMError(f"No pair is left ({counts}). Use a judge that knows the format, or raise --samples.")
+    writer = DatasetWriter(folder, format, extras=manifest["columns"])
+    with open_ledger(folder) as ledger:
+
+        def is_kept(row: _Row) -> bool:
+            if fate := fates[key := _pair_key(row)]:
+                ledger.drop(row["id"], fate, f"{results[key].count(True)} of {len(results[key])} judgments were right.")
+            return not fate
+
+        for split in manifest["splits"]:
+            batches = _batches(source, manifest, split)
+            writer.copy(split, (list(filter(is_kept, rows)) if split == "train" else rows for rows in batches))
+    writer.finish(targets=manifest["targets"], details={**details, "pairs": kept, "dropped": dropped})
+    return kept, dropped
+
+
+def _batches(source: Path, manifest: Mapping[str, Any], split: str) -> Iterator[list[_Row]]:
     for name in manifest["splits"][split]["files"]:
         yield from (batch.to_pylist() for batch in pq.ParquetFile(source / name).iter_batches(_BATCH_ROWS))
 
 
-def _pair_key(row: Mapping[str, Any]) -> int:
+def _pair_key(row: _Row) -> int:
     fields = [row.get(name) for name in ("prompt", "chosen", "rejected", "images", "rubric", "reference")]
     return xxhash.xxh3_128_intdigest(json.dumps(fields).encode())

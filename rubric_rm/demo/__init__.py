@@ -2,4 +2,6 @@
 
 from rubric_rm.demo.run import SAMPLE as SAMPLE
 from rubric_rm.demo.run import DemoResult as DemoResult
-from rubric_rm.demo.run import run_demo as run_demo
+from rubric_rm.demo.run import run_demo
+
+__all__ = ["run_demo"]

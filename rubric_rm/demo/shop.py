@@ -18,8 +18,7 @@ from pydantic import BaseModel
 
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.pair import Pair, Verdict
-from rubric_rm.data.dataset.staging import staged
-from rubric_rm.data.dataset.writer import DatasetWriter, Example
+from rubric_rm.data.writer import DatasetWriter, Example, staged
 from rubric_rm.demo.stages import FORMAT, Stages
 from rubric_rm.formats import get_format
 from rubric_rm.readers.sources import read_manifest

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.evaluation import Summary, evaluate
 from rubric_rm.judging.judge import Judge
-from rubric_rm.training.launch.job import Notify
 from rubric_rm.training.launch.train import train
 from rubric_rm.training.machine import CPU_NOTICE
 
@@ -28,7 +27,7 @@ class Stages:
     out: Path
     seed: int | None = None
     progress: Progress = no_progress
-    notify: Notify = print
+    notify: Callable[[str], None] = print
 
     def announce(self, number: int) -> None:
         self.notify(f"[{number}/{len(_TITLES)}] {_TITLES[number - 1]}")

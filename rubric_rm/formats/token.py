@@ -19,17 +19,6 @@ INSTRUCTIONS = (
 _ANSWER = re.compile(r"\s*(?:(yes)|no)\b", re.IGNORECASE)
 
 
-def token_chat(shown: str, criterion: str) -> list[dict[str, str]]:
-    """`shown` is the conversation and the response under their headings. Both arguments are escaped already.
-
-    Nothing follows the criterion, because every token after the shared prefix is paid for once for each criterion.
-    """
-    return [
-        {"role": "system", "content": INSTRUCTIONS},
-        {"role": "user", "content": f"{shown}[Criterion]\n{criterion}"},
-    ]
-
-
 def token_target(met: bool) -> str:
     return YES if met else NO
 

@@ -5,7 +5,7 @@ import pytest
 
 from rubric_rm import Pair
 from rubric_rm.data import prepare
-from rubric_rm.data.preparing.tokens import Trimmer
+from rubric_rm.data.tokens import Trimmer
 from tests.data.look_alikes import chat, jsonl, plain, skywork, stored_rows, text
 
 

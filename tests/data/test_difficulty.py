@@ -40,14 +40,20 @@ def test_only_the_pairs_with_mixed_results_stay_and_held_out_rows_are_untouched(
     assert sorted(path.name for path in tmp_path.iterdir()) == ["data", "out", "pairs.json"]
 
 
-def test_an_outage_leaves_no_dataset_and_repeats_no_call(data, tmp_path):
+def test_a_lost_call_keeps_its_pair_until_it_is_made_and_no_other_is_repeated(data, tmp_path):
     with ScriptedServer() as server, Judge.load(server.url, temperature=1, retries=0, concurrency=1) as judge:
-        server.script = lambda call: error(503) if len(server.calls) == 50 else by_kind(call)
-        with pytest.raises(RubricRMError, match="unreachable"):
-            filter_by_difficulty(data, judge, tmp_path / "out")
-        assert not (tmp_path / "out").exists()
-        filter_by_difficulty(data, judge, tmp_path / "out")
-        assert len(server.calls) == 4 * 48 + 1
+        server.script = lambda call: error(503) if "easy 0" in call.shown else by_kind(call)
+        first = filter_by_difficulty(data, judge, tmp_path / "out")
+        assert "8 calls never reached" in first.notes[0]
+        server.script = by_kind
+        assert filter_by_difficulty(data, judge, tmp_path / "out").pairs == first.pairs - 1
+        again = filter_by_difficulty(data, judge, tmp_path / "out")
+        assert len(server.calls) == 4 * 48 + 8 and again.pairs == first.pairs - 1 and again.accuracy
+        with (
+            Judge.load(server.url, model="other", temperature=1) as other,
+            pytest.raises(RubricRMError, match="--overwrite"),
+        ):
+            filter_by_difficulty(data, other, tmp_path / "out")
         with pytest.raises(RubricRMError, match="the dataset itself"):
             filter_by_difficulty(data, judge, data, overwrite=True)
         with pytest.raises(RubricRMError, match="greedy"):

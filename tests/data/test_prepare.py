@@ -6,8 +6,7 @@ import datasets
 import pytest
 
 from rubric_rm import Pair, RubricRMError
-from rubric_rm.data import prepare
-from rubric_rm.data.dataset import writer
+from rubric_rm.data import prepare, writer
 from rubric_rm.formats import get_format
 from rubric_rm.formats.registry import read_format
 from rubric_rm.readers import list_splits, read_pairs

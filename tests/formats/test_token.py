@@ -3,11 +3,13 @@ import json
 
 import pytest
 
-from rubric_rm.formats.token import read_token, token_chat, token_target
+from rubric_rm.core.pair import Message, Prompt
+from rubric_rm.formats.grading import GradedResponse
+from rubric_rm.formats.token import read_token, token_target
 
 
 def test_the_wording_that_graders_were_trained_on_is_kept():
-    chat = token_chat("[User]\n{prompt}\n[Response]\n{response}\n", "{criterion}")
+    chat = GradedResponse(Prompt.of("{prompt}"), [Message("assistant", "{response}")]).for_token("{criterion}")
     assert hashlib.sha256(json.dumps(chat).encode()).hexdigest()[:16] == "8f5d432372b28b36"
 
 

@@ -1,1 +1,1 @@
-"""Faults in the pairs themselves: biases, leaks, near-duplicates and overlap with a benchmark."""
+"""Until `probe` reads its prompts itself."""

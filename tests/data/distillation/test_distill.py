@@ -15,6 +15,7 @@ from rubric_rm.data import prepare, push_dataset
 from rubric_rm.data.distillation import distill
 from rubric_rm.formats import get_format
 from rubric_rm.readers import read_pairs
+from rubric_rm.store import CallLimitError
 from tests.hub_stand_in import HubStandIn
 from tests.scripted_server import ScriptedServer, completion, error, judgment, prefers_good
 
@@ -78,7 +79,7 @@ def test_two_teachers_two_passes_and_two_keys(rubric_rm, pairs, tmp_path):
 
     out, keys = tmp_path / "out", {"RUBRIC_RM_API_KEY": "first-key-123", "RUBRIC_RM_SECOND_API_KEY": "second-key-123"}
     with ScriptedServer(first, ["/models/one"]) as one, ScriptedServer(second, ["two"]) as two:
-        flags = ["--teacher", one.url, "--second-teacher", two.url, "--extra-body", '{"api_key": "third-key-123"}']
+        flags = ["--judge", one.url, "--second-teacher", two.url, "--extra-body", '{"api_key": "third-key-123"}']
         done = rubric_rm("distill", pairs, *flags, "--out", out, "--json", env=keys)
     result = json.loads(done.stdout)
     assert "To make: 40 blind calls" in done.stderr
@@ -104,7 +105,7 @@ def test_two_teachers_two_passes_and_two_keys(rubric_rm, pairs, tmp_path):
 
 
 def test_a_key_stays_with_its_server_and_a_failed_second_teacher_can_be_changed(rubric_rm, server, pairs, tmp_path):
-    command = ["distill", pairs, "--teacher", server.url, "--out", tmp_path / "out"]
+    command = ["distill", pairs, "--judge", server.url, "--out", tmp_path / "out"]
     with ScriptedServer(lambda call: error(401)) as other:
         done = rubric_rm(*command, "--second-teacher", other.url, ok=False, env={"OPENAI_API_KEY": "first-key-123"})
     assert other.calls and not any("Authorization" in call.headers for call in other.calls)
@@ -120,7 +121,7 @@ def test_a_killed_run_resumes_without_repeating_a_call(rubric_rm, server, run, p
         return misses_every_fourth(call)
 
     server.script, out = stalls, tmp_path / "killed"
-    command = ["distill", pairs, "--teacher", server.url, "--out", out, "--concurrency", "1"]
+    command = ["distill", pairs, "--judge", server.url, "--out", out, "--concurrency", "1"]
     with subprocess.Popen([sys.executable, "-m", "rubric_rm", *command], stderr=subprocess.DEVNULL) as process:
         while len(server.calls) < 44 and process.poll() is None:
             time.sleep(0.02)
@@ -139,7 +140,7 @@ def test_a_killed_run_resumes_without_repeating_a_call(rubric_rm, server, run, p
 
 
 def test_a_dry_run_makes_no_call_and_no_folder(rubric_rm, server, pairs, tmp_path):
-    flags = ["--teacher", server.url, "--out", tmp_path / "out", "--share", "0.25", "--dry-run", "--json"]
+    flags = ["--judge", server.url, "--out", tmp_path / "out", "--share", "0.25", "--dry-run", "--json"]
     estimate = json.loads(rubric_rm("distill", pairs, *flags).stdout)["estimate"]
     assert (estimate["pairs"], estimate["available"], estimate["first_pass_calls"]) == (10, 40, 10)
     assert not server.calls and not (tmp_path / "out").exists()
@@ -148,12 +149,12 @@ def test_a_dry_run_makes_no_call_and_no_folder(rubric_rm, server, pairs, tmp_pat
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"count": 5}, "the sample"),
-        ({"seed": 1}, "the sample"),
-        ({"format": "evidence"}, "the format"),
-        ({"blind_only": True}, "it had a second pass"),
+        ({"count": 5}, "it has 40 pairs"),
+        ({"seed": 1}, "sample_seed"),
+        ({"format": "evidence"}, "format"),
+        ({"blind_only": True}, "its second pass"),
         ({"judge": {"temperature": 1}}, "temperature"),
-        ({"judge": {"model": "other"}}, "teacher in the first pass was scripted"),
+        ({"judge": {"model": "other"}}, "teacher was 'scripted"),
     ],
 )
 def test_other_settings_are_refused(change, named, run, server, tmp_path):
@@ -166,12 +167,19 @@ def test_other_settings_are_refused(change, named, run, server, tmp_path):
 
 
 def test_a_larger_sample_reuses_a_smaller_ones_answers(run, server, tmp_path):
-    run(count=10, out="small")
-    run(share=0.5, out="large", judge={"cache": tmp_path / "small" / ".distill" / "calls.sqlite"})
+    def ids(done):
+        return {row["id"] for row in rows_of(done.out)}
+
+    small, large = ids(run(count=10)), ids(run(share=0.5))
     assert sum(not is_hinted(call) for call in server.calls) == 20
-    run(count=10, seed=1, out="other")
-    small, large, other = ({row["id"] for row in rows_of(tmp_path / name)} for name in ("small", "large", "other"))
-    assert small < large and small != other
+    assert small < large and small != ids(run(count=10, seed=1, out="other"))
+
+
+def test_a_capped_run_goes_on_where_it_stopped(run, server):
+    with pytest.raises(CallLimitError):
+        run(max_calls=45)
+    done = run()
+    assert (done.calls, done.reused, len(server.calls), done.kept) == (5, 45, 50, {"blind": 30, "hinted": 10})
 
 
 def test_a_prepared_folder_gives_its_format_and_both_orders_but_not_its_held_out_pairs(run, server, pairs, tmp_path):
@@ -206,7 +214,7 @@ def test_lost_calls_are_asked_again_blind(run, server):
     assert len(server.calls) == 1 and len(rows_of(done.out)) == 40
 
 
-@pytest.mark.parametrize(("answer", "message"), [(lambda: error(503), "unreachable"), (lambda: "Hm.", "well-formed")])
+@pytest.mark.parametrize(("answer", "message"), [(lambda: error(503), "unreachable"), (lambda: "Hm.", "could be read")])
 def test_a_useless_teacher_is_not_paid_to_the_end(answer, message, run, server, tmp_path):
     server.script = lambda call: answer()
     with pytest.raises(RubricRMError, match=message):
@@ -223,9 +231,9 @@ def test_a_teacher_that_favours_one_side_is_warned_of(run, server, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"share": 12}, "0.12 for 12%"),
+        ({"share": 12}, "from 0 to 1"),
         ({"share": float("nan")}, "--share"),
-        ({"count": 0}, "--count"),
+        ({"count": 0}, "--limit"),
         ({"count": 1, "share": 0.5}, "Keep one"),
         ({"format": "direct"}, "sft_direct"),
         ({"max_tokens": 10}, "--tokenizer"),
@@ -241,7 +249,7 @@ def test_mistakes_are_found_before_any_call(options, message, run, server):
 
 def test_a_newer_folder_is_refused(run, tmp_path):
     run(count=2)
-    (tmp_path / "out" / ".distill" / "settings.json").write_text('{"version": 2}')
+    (tmp_path / "out" / ".distill" / "settings.json").write_text('{"version": 99}')
     with pytest.raises(RubricRMError, match="newer"):
         run(count=2)
 

@@ -4,7 +4,7 @@ import pytest
 
 from rubric_rm import Pair
 from rubric_rm.clients import Completion
-from rubric_rm.data.distillation.traces import HINT, read_trace, with_hint
+from rubric_rm.data.traces import HINT, read_trace, with_hint
 from rubric_rm.formats import get_format
 from tests.scripted_server import judgment
 
@@ -99,4 +99,4 @@ def test_a_genrm_trace_is_kept_whole(format):
 
 
 def test_half_an_emoji_can_be_stored():
-    assert "\ufffd" in read(judgment("B", reasoning="Good \ud83d")).target
+    assert "\ufffd" in read(judgment("B", reasoning="Polite \ud83d")).target

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from rubric_rm.core.errors import printable
-from rubric_rm.data.audit.summary import audit_table
+from rubric_rm.data.auditing import audit_table
 
 _TARGETS = {
     "templated": "A judgment templated from the label. It teaches the layout, not how to reason",

@@ -1,10 +1,15 @@
-"""The pairs read so far. Their text waits on disk, so that memory holds a few numbers for each."""
+"""The pairs read so far, and which of them are kept.
+
+Their text waits on disk, so that memory holds a few numbers for each. Every choice follows from their seeded hashes,
+and not from their order.
+"""
 
 from __future__ import annotations
 
 import marshal
 import os
 from array import array
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -13,7 +18,7 @@ from numpy.typing import NDArray
 
 from rubric_rm.core.pair import Message, Pair
 from rubric_rm.readers import Row
-from rubric_rm.readers.turns import as_message
+from rubric_rm.readers.sources import Source
 
 Indices = NDArray[np.intp]
 _FACTS = ("content", "draw", "opening", "prompt", "lesser_won", "origin", "tokens")
@@ -72,7 +77,7 @@ class Pool:
         start = self._ends[index]
         stored = os.pread(self._file.fileno(), self._ends[index + 1] - start, start)
         plain, (shared, first), of_pair, of_row = marshal.loads(stored)
-        turns = tuple(map(as_message, plain))
+        turns = tuple(map(Message._make, plain))
         return Row(Pair(turns[:shared], turns[shared:first], turns[first:], *of_pair), *of_row)
 
 
@@ -80,3 +85,49 @@ def _digest(turns: tuple[Message, ...], seed: int) -> int:
     for role, content in turns:
         seed = xxhash.xxh3_64_intdigest(content.strip().encode(), seed ^ ord(role[0]))
     return seed
+
+
+Hashes = NDArray[np.uint64]
+
+
+def repeats(content: Hashes, lesser_won: Hashes) -> Iterator[tuple[int, str, int]]:
+    """Each pair to drop as a `duplicate` or as `contradictory`, with a pair that it repeats or contradicts.
+
+    Copies of a pair vote, as when each rater has a row. The first of the majority stays; an even vote keeps none.
+    """
+    order = np.argsort(content, kind="stable")
+    _, starts, sizes = np.unique(content[order], return_index=True, return_counts=True)
+    for start, size in zip(starts[sizes > 1], sizes[sizes > 1], strict=True):
+        copies = order[start : start + size]
+        few, many = sorted((copies[lesser_won[copies] == label].tolist() for label in (0, 1)), key=len)
+        yield from ((index, "contradictory", many[0]) for index in few)
+        if len(few) == len(many):
+            yield from ((index, "contradictory", few[0]) for index in many)
+        else:
+            yield from ((index, "duplicate", many[0]) for index in many[1:])
+
+
+def quotas(sources: Sequence[Source], available: Sequence[int]) -> list[int]:
+    """How many pairs to take from each source. Weights give the largest mix in their ratio that repeats no pair."""
+    weighted = any(source.share for source in sources)
+    shares = [0.0 if source.count or not weighted else source.share or 1.0 for source in sources]
+    scale = min((count / share for count, share in zip(available, shares, strict=True) if share), default=0.0)
+    return [
+        min(count, round(share * scale) if share else source.count or count)
+        for source, share, count in zip(sources, shares, available, strict=True)
+    ]
+
+
+def beyond_quota(candidates: Indices, draw: Hashes, quota: int) -> Indices:
+    return np.sort(candidates[np.argsort(draw[candidates])][quota:])
+
+
+def held_out(opening: Hashes, prompt: Hashes, share: float) -> NDArray[np.bool_]:
+    """Which pairs are for validation: those of `share` of the prompts.
+
+    Conversations that open alike go together, since one often holds the other's response. Where nearly all open
+    alike, as under a fixed instruction, the whole conversation counts as the prompt.
+    """
+    groups = opening if 20 * len(np.unique(opening)) >= len(np.unique(prompt)) else prompt
+    prompts = np.unique(groups)
+    return np.asarray(groups < prompts[min(round(share * len(prompts)), len(prompts) - 1)], dtype=bool)

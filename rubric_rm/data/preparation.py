@@ -7,23 +7,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from rubric_rm.core import options
 from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.options import Option, argument, switch
 from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.core.rubric import SAW_LABEL_COLUMN
-from rubric_rm.data.audit.duplicates import Benchmarks, NearDuplicates
-from rubric_rm.data.audit.summary import audit_warnings
-from rubric_rm.data.dataset.staging import REJECTED_FILE, staged
-from rubric_rm.data.dataset.writer import DatasetWriter
-from rubric_rm.data.preparing.build import Build
-from rubric_rm.data.preparing.intake import Intake, Ledger
-from rubric_rm.data.preparing.pool import Pool
-from rubric_rm.data.preparing.tokens import TokenCounter
+from rubric_rm.data.auditing import audit_warnings
+from rubric_rm.data.duplicates import Benchmarks, NearDuplicates
+from rubric_rm.data.passes import Build, Intake
+from rubric_rm.data.pool import Pool
+from rubric_rm.data.tokens import token_counter
+from rubric_rm.data.writer import DatasetWriter, open_ledger, staged
 from rubric_rm.formats import Format, get_format
-from rubric_rm.readers.pairs import PairReader
-from rubric_rm.readers.row_rubrics import RowRubrics
+from rubric_rm.readers.rubrics import Guidance
 from rubric_rm.readers.sources import Source, parse_source, read_manifest
+from rubric_rm.readers.views import PairReader
 
 # Sound data loses rows for these reasons too, so they are counted without a warning.
 _ROUTINE = {"tie", "no_majority", "duplicate", "near_duplicate", "identical_responses", "empty_response", "too_long"}
@@ -48,48 +48,74 @@ class Prepared:
     readings: dict[str, list[str]] = field(default_factory=dict)
 
 
+@options.checked
 def prepare(
-    sources: str | Path | Sequence[str | Path],
-    out: str | Path,
+    sources: Annotated[
+        options.PathLike | Sequence[options.PathLike],
+        argument(
+            "SOURCE",
+            "Files, folders, globs or hub ids. Options for one source follow it, as in `SOURCE::count=8000` "
+            "or `SOURCE::weight=2,split=train,prompt=question`.",
+        ),
+    ],
+    out: options.Out,
     *,
-    format: str | Format = "rubric",
-    seed: int = 42,
-    both_orders: bool = False,
-    validation: float = 0.05,
-    tokenizer: Any = None,
-    max_tokens: int | None = None,
-    max_pixels: int | None = None,
-    overwrite: bool = False,
+    format: Annotated[str | Format, options.format()] = "rubric",
+    seed: Annotated[int, options.seed("This covers each pair's positions, the rows' order, samples and splits.")] = 42,
+    both_orders: Annotated[bool, options.both_orders("The two are written as neighbouring rows.")] = False,
+    validation: options.Validation = 0.05,
+    tokenizer: options.Tokenizer = None,
+    max_tokens: Annotated[int | None, options.max_tokens("The judge's prompt counts, with its chat template.")] = None,
+    max_pixels: Annotated[
+        int | None, Option("N", "Scale larger images down to this many pixels.", default="2097152", least=1)
+    ] = None,
+    overwrite: options.Overwrite = False,
     progress: Progress = no_progress,
-    split: str | None = None,
-    config: str | None = None,
-    revision: str | None = None,
-    encoding: str | None = None,
-    columns: Mapping[str, str] | None = None,
-    labels: str | None = None,
-    best_and_worst: bool = False,
-    drop_sources: Sequence[str] = (),
-    special_tokens: str = "escape",
-    near_duplicates: str = "report",
-    check_overlap: Sequence[str] = (),
-    drop_overlap: bool = False,
-    rubric: Any = None,
-    pitfalls: str = "faults",
+    split: Annotated[str | None, options.split(default="train, or the only one, or all of a prepared folder")] = None,
+    config: Annotated[str | None, Option("NAME", "The config to read, of a data set on the Hub.")] = None,
+    revision: Annotated[str | None, Option("NAME", "The branch, tag or commit of a data set on the Hub.")] = None,
+    encoding: Annotated[
+        str | None, Option("NAME", "The encoding of files that are not Unicode, such as `cp1252`.")
+    ] = None,
+    columns: options.Columns = None,
+    labels: options.Labels = None,
+    best_and_worst: Annotated[
+        bool, switch("From a list of rated responses, pair only the best with the worst.")
+    ] = False,
+    drop_sources: Annotated[
+        Sequence[str],
+        Option("NAME", "Leave out the rows that have this in their source column. Repeatable.", flag="--drop-source"),
+    ] = (),
+    special_tokens: Annotated[
+        Literal["escape", "trim", "drop"],
+        Option(
+            "ACTION",
+            "What to do with a chat template's token in a response: `escape` it, `trim` the response from there on, or "
+            "`drop` the pair.",
+        ),
+    ] = "escape",
+    near_duplicates: Annotated[
+        Literal["report", "drop", "skip"],
+        Option("ACTION", "What to do with near duplicates: `report` them, `drop` them, or `skip` the search."),
+    ] = "report",
+    check_overlap: Annotated[
+        Sequence[str], Option("SOURCE", "Look for this benchmark's prompts in the data. Repeatable.")
+    ] = (),
+    drop_overlap: Annotated[bool, switch("Drop the pairs that --check-overlap finds.")] = False,
+    rubric: options.GivenRubric = None,
+    pitfalls: options.Pitfalls = "faults",
 ) -> Prepared:
     """Read `sources`, and write the dataset to the folder `out`. Each argument is the flag of the same name.
 
     `validation` is the share of prompts to hold out, and `tokenizer` a model folder, a hub id or a loaded tokenizer.
     `rubric` is text or a list of criteria, for the rows that have none of their own.
     """
-    _check_choice("--special-tokens", special_tokens, "escape", "trim", "drop")
-    _check_choice("--near-duplicates", near_duplicates, "report", "drop", "skip")
-    _check_limits(validation, tokenizer, max_tokens)
+    if validation == 1:
+        raise RubricRMError("--validation 1 leaves nothing to train on. Give a smaller share, such as 0.05.")
     if drop_overlap and not check_overlap:
         raise RubricRMError("--drop-overlap needs a benchmark to compare with. Pass --check-overlap FILE.")
     format, out = get_format(format), Path(out).expanduser()
-    if max_pixels is not None and max_pixels < 1:
-        raise RubricRMError(f"--max-pixels is {max_pixels}. Give a number above 0, such as 262144 for 512 x 512.")
-    options = {
+    reading = {
         "split": split,
         "config": config,
         "revision": revision,
@@ -99,12 +125,12 @@ def prepare(
         "pitfalls": pitfalls,
     }
     specs = [
-        _source(text, columns, options) for text in ([sources] if isinstance(sources, str | os.PathLike) else sources)
+        _source(text, columns, reading) for text in ([sources] if isinstance(sources, str | os.PathLike) else sources)
     ]
     if not specs:
         raise RubricRMError("There is nothing to prepare. Give a file, a folder, a glob or a hub id.")
-    readers = [PairReader(spec, best_and_worst, RowRubrics.for_format(format, rubric)) for spec in specs]
-    counter = None if tokenizer is None else TokenCounter(tokenizer, format)
+    readers = [PairReader(spec, Guidance.for_format(format, rubric), best_and_worst) for spec in specs]
+    counter = token_counter(tokenizer, max_tokens, format)
     settings = {
         "prompt_hash": format.prompt_hash,
         "seed": seed,
@@ -120,11 +146,11 @@ def prepare(
     with (
         staged(out, overwrite=overwrite, settings=settings) as folder,
         TemporaryFile(dir=folder.parent, buffering=1 << 20) as spill,
-        (folder / REJECTED_FILE).open("w", encoding="utf-8") as rejected,
+        open_ledger(folder) as ledger,
     ):
         intake = Intake(
             pool=Pool(spill, seed),
-            ledger=Ledger(rejected),
+            ledger=ledger,
             drop_sources=frozenset(drop_sources),
             special_tokens=special_tokens,
             counter=counter,
@@ -140,7 +166,7 @@ def prepare(
         build = Build(intake, progress)
         build.choose(specs, near_duplicates == "drop")
         if not len(build.kept):
-            raise _nothing_left(intake.ledger)
+            raise ledger.nothing_left("pair")
         writer = DatasetWriter(folder, format, counter.special_tokens if counter else (), extras=intake.extra_columns)
         build.write(writer, validation)
         audit, taken = build.findings(near_duplicates == "drop"), build.kept_by_source(len(specs))
@@ -168,22 +194,8 @@ def prepare(
     )
 
 
-def _check_choice(flag: str, value: str, *choices: str) -> None:
-    if value not in choices:
-        raise RubricRMError(f"{flag} is {value!r}. Choose one of {', '.join(choices)}.")
-
-
-def _check_limits(validation: float, tokenizer: Any, max_tokens: int | None) -> None:
-    if not 0 <= validation < 1:
-        raise RubricRMError(f"--validation is {validation}. Give a share from 0 to below 1, such as 0.05.")
-    if max_tokens is not None and max_tokens < 1:
-        raise RubricRMError(f"--max-tokens is {max_tokens}. Give a number above 0.")
-    if max_tokens is not None and tokenizer is None:
-        raise RubricRMError("--max-tokens needs a tokenizer to count with. Pass --tokenizer MODEL.")
-
-
-def _source(text: str | Path, columns: Mapping[str, str] | None, options: Mapping[str, Any]) -> Source:
-    source = parse_source(text, columns, **options)
+def _source(text: options.PathLike, columns: Mapping[str, str] | None, reading: Mapping[str, Any]) -> Source:
+    source = parse_source(text, columns, **reading)
     if source.count and source.share:
         raise RubricRMError(f"{source.location} has both a count and a weight. Keep one.")
     # A prepared folder is split afresh, so its held-out pairs are read too.
@@ -195,23 +207,16 @@ def _described(reader: PairReader, pairs: int) -> dict[str, Any]:
     fields |= {"weight": fields.pop("share"), **fields.pop("columns"), "location": None}
     if fields["pitfalls"] == "faults":
         del fields["pitfalls"]
-    options = ",".join(f"{key}={value}" for key, value in fields.items() if value is not None)
-    return {"name": reader.source.name, "options": options, "rows_read": reader.rows_read, "pairs": pairs}
+    given = ",".join(f"{key}={value}" for key, value in fields.items() if value is not None)
+    return {"name": reader.source.name, "options": given, "rows_read": reader.rows_read, "pairs": pairs}
 
 
 def _readings(readers: Sequence[PairReader]) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for reader in readers:
         sentences = found.setdefault(reader.source.location, [])
-        sentences += [sentence for sentence in reader.readings.sentences if sentence not in sentences]
+        sentences += [sentence for sentence in reader.sentences if sentence not in sentences]
     return found
-
-
-def _nothing_left(ledger: Ledger) -> RubricRMError:
-    reasons = ledger.counts.most_common()
-    first = ledger.first[reasons[0][0]]
-    counts = ", ".join(f"{reason}: {count:,}" for reason, count in reasons)
-    return RubricRMError(f"No pair is left, so nothing was written ({counts}). {first.place}: {first.detail}")
 
 
 def _run_warnings(intake: Intake, readers: Sequence[PairReader], taken: Sequence[int]) -> list[str]:

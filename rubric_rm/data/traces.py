@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from rubric_rm.clients import Completion
@@ -10,6 +12,9 @@ from rubric_rm.core.judgment import Failure
 from rubric_rm.core.marks import has_control_token, split_thinking, strip_end_tokens
 from rubric_rm.core.pair import Pair, Verdict
 from rubric_rm.formats import Format
+from rubric_rm.formats.base import label_of
+from rubric_rm.judging.asking import Chat, Question
+from rubric_rm.judging.judge import Judge, WriteRubric
 
 _FIRST_BLOCK = re.compile(r"<(?:type|rubric|solution|eval)>")
 _END = "</answer>"
@@ -29,6 +34,37 @@ class Trace(NamedTuple):
     miss: str | None = None
     detail: str = ""
     rubric: str | None = None
+
+
+@dataclass(frozen=True)
+class _WriteTrace(Question[Trace]):
+    format: Format
+    pair: Pair
+    is_hinted: bool
+
+    @property
+    def images(self) -> tuple[str, ...]:
+        return self.pair.images
+
+    def messages(self, tokens: Sequence[str]) -> Chat:
+        chat = self.format.chat(self.pair, tokens)
+        return with_hint(chat, label_of(self.pair)) if self.is_hinted else chat
+
+    def parse(self, reply: Completion, shown: str) -> Trace:
+        return read_trace(reply, self.pair, self.format, hinted=self.is_hinted)
+
+
+async def write_trace(teacher: Judge, format: Format, pair: Pair, is_hinted: bool) -> tuple[Trace, Completion]:
+    """A shared rubric is written first, without the hint and without the responses."""
+    first = Completion()
+    if pair.rubric is None and format.writes_rubric_first:
+        first = (rubric := await teacher.answer(WriteRubric(format, pair))).completion
+        if rubric.value is None:
+            miss = first.failure.value if first.failure else "malformed"
+            return Trace(miss=miss, detail=first.detail or "missing_rubric"), first
+        pair = replace(pair, rubric=rubric.value)
+    answer = await teacher.answer(question := _WriteTrace(format, pair, is_hinted))
+    return answer.value or question.parse(answer.completion, ""), answer.completion.after(first)
 
 
 def read_trace(completion: Completion, pair: Pair, format: Format, *, hinted: bool) -> Trace:

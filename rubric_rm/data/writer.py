@@ -1,33 +1,37 @@
-"""Labelled pairs to the folder that `datasets` and OpenRLHF open."""
+"""A dataset's folder, which `datasets` and OpenRLHF open. It appears whole or not at all."""
 
 from __future__ import annotations
 
 import json
 from array import array
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
-from itertools import accumulate
-from pathlib import Path
-from typing import Any, NamedTuple
+from contextlib import ExitStack, contextmanager
+from itertools import accumulate, groupby
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple, TextIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from rubric_rm.core.folders import write_json
+from rubric_rm.core.episode import CALL, THINKING, Episode, Message, to_messages
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.folders import LOCK_FILE, built_aside, require_movable, write_json
+from rubric_rm.core.marks import without_marks
 from rubric_rm.core.pair import Pair
 from rubric_rm.core.rubric import SAW_LABEL_COLUMN
-from rubric_rm.data.dataset.card import dataset_card
-from rubric_rm.data.dataset.staging import CARD_FILE
+from rubric_rm.data.card import dataset_card
 from rubric_rm.formats import Format
 from rubric_rm.formats.base import label_of
-from rubric_rm.formats.builtin.rubric import SharedRubricFormat
-from rubric_rm.formats.layout import escaped
-from rubric_rm.formats.registry import write_format
-from rubric_rm.readers.sources import MANIFEST_FILE, MANIFEST_VERSION
+from rubric_rm.formats.registry import FORMAT_FILE, write_format
+from rubric_rm.hub import push_folder
+from rubric_rm.readers import Rejection
+from rubric_rm.readers.sources import MANIFEST_FILE, MANIFEST_VERSION, read_manifest
 from rubric_rm.rewards.scoring import WINNER_LABELS
 
+CARD_FILE, REJECTED_FILE, PREFERENCES_FILE = "README.md", "rejected.jsonl", "preferences.jsonl"
 _CHAT = pa.list_(pa.struct([("role", pa.string()), ("content", pa.string())]))
 _IMAGES = pa.list_(pa.string())
 _COLUMNS = [(name, _CHAT) for name in ("context_messages", "target", "prompt", "chosen", "rejected")]
@@ -67,7 +71,7 @@ class DatasetWriter:
         self._folder = folder
         self._format = format
         self._tokens = tuple(tokens)
-        extras = {*extras, *("transcript", "rubric") * isinstance(format, SharedRubricFormat)}
+        extras = {*extras, *("transcript", "rubric") * format.writes_rubric_first}
         self._extras = [name for name in _EXTRAS if name in extras]
         self._schema = pa.schema(_COLUMNS + [(name, _EXTRAS[name]) for name in self._extras])
         self._digest = xxhash.xxh3_64()
@@ -146,14 +150,21 @@ class DatasetWriter:
         rows: list[tuple[Any, ...]] = []
         size = 0
         for pair, source, id, weight, target, saw_label in examples:
-            shown = escaped(pair, self._tokens)
-            context = [(message["role"], message["content"]) for message in self._format.messages(shown)]
-            target = self._format.target(shown) if target is None else target
+            context = [(message["role"], message["content"]) for message in self._format.chat(pair, self._tokens)]
+            target = self._format.target(pair) if target is None else target
             winner = WINNER_LABELS[label_of(pair)]
-            chosen, rejected = (pair.a, pair.b) if pair.winner == "A" else (pair.b, pair.a)
+            sides = (pair.a, pair.b) if pair.winner == "A" else (pair.b, pair.a)
             weighted = f'["{winner}", 1.0]' if weight == 1 else json.dumps([winner, weight])
             answer = [("assistant", target)]
-            row: tuple[Any, ...] = (context, answer, pair.conversation, chosen, rejected, winner, weighted, source, id)
+            row: tuple[Any, ...] = (
+                context,
+                answer,
+                *map(stored_turns, (pair.conversation, *sides)),
+                winner,
+                weighted,
+                source,
+                id,
+            )
             if self._extras:
                 cells = context + answer, pair.rubric or "", pair.images, pair.reference or "", saw_label
                 row += tuple(cell for name, cell in zip(_EXTRAS, cells, strict=True) if name in self._extras)
@@ -195,3 +206,110 @@ class DatasetWriter:
     def _buffer(self, content: bytes) -> pa.Buffer:
         self._digest.update(content)
         return pa.py_buffer(content)
+
+
+def own_files(manifest: Mapping[str, Any]) -> set[str]:
+    shards = {name for split in manifest["splits"].values() for name in split["files"]}
+    return shards | {CARD_FILE, REJECTED_FILE, PREFERENCES_FILE, FORMAT_FILE, MANIFEST_FILE}
+
+
+@contextmanager
+def staged(out: Path, *, overwrite: bool, settings: Mapping[str, Any], judge: str | None = None) -> Iterator[Path]:
+    """Yield the folder to write a dataset in, and then make it `out`. Its parent is for scratch files.
+
+    A dataset already at `out` stays if the new one equals it, and is otherwise replaced only with `overwrite`. Other
+    files never are. `settings` and `judge` are the manifest's, and let a run that must differ be refused at once.
+    """
+    old = _existing(out, overwrite)
+    if old and not overwrite and (old.get("settings"), old.get("judge")) != (settings, judge):
+        raise _occupied(out)
+
+    def should_replace(new: Path) -> bool:
+        current = _existing(out, overwrite)
+        if overwrite or not current:
+            return True
+        if current != read_manifest(new):
+            raise _occupied(out)
+        return False
+
+    with built_aside(out, should_replace) as folder:
+        yield folder
+
+
+def _existing(out: Path, overwrite: bool) -> dict[str, Any] | None:
+    if not out.exists():
+        return None
+    require_movable(out)
+    manifest = read_manifest(out)
+    if manifest is None or overwrite:
+        known = {LOCK_FILE} | (own_files(manifest) | {"data"} if manifest else set())
+        for path in out.rglob("*"):
+            if (name := path.relative_to(out).as_posix()) not in known:
+                raise RubricRMError(
+                    f"{out} holds {name}, which is no part of a prepared dataset. Move it, or choose another --out."
+                )
+    return manifest
+
+
+def _occupied(out: Path) -> RubricRMError:
+    return RubricRMError(
+        f"{out} already holds another dataset. Pass --overwrite to replace it, or choose another --out."
+    )
+
+
+def push_dataset(folder: Path | str, repo_id: str, *, private: bool = True, overwrite: bool = False) -> str:
+    """Push the rows, the card and the records, and return the address. Rejected rows name local paths, so they stay."""
+    folder = Path(folder)
+    if (manifest := read_manifest(folder)) is None:
+        raise RubricRMError(f"{folder} is not a prepared dataset. Give the sources to prepare it from.")
+    published = own_files(manifest) - {REJECTED_FILE}
+    present = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    others = [name.replace("[", "[[]") for name in present if name not in published]
+    return push_folder(folder, repo_id, repo_type="dataset", private=private, overwrite=overwrite, ignore=others)
+
+
+def model_name(client_name: str) -> str:
+    """A judge's name without its server or its place on the disk, for records that may be published."""
+    model = client_name.partition(" at http")[0]
+    if Path(model).is_dir():
+        return Path(model).resolve().name
+    return PurePosixPath(model).name if model.startswith(("/", ".", "~")) else model
+
+
+class Ledger:
+    """Every comparison that is dropped: written to a file, and counted by reason."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+        self.counts: Counter[str] = Counter()
+        self.first: dict[str, Rejection] = {}
+
+    def drop(self, place: str, reason: str, detail: str) -> None:
+        self.counts[reason] += 1
+        self.first.setdefault(reason, Rejection(place, reason, detail))
+        self._file.write(json.dumps({"place": place, "reason": reason, "detail": detail}) + "\n")
+
+    def nothing_left(self, what: str, remedy: str = "") -> RubricRMError:
+        reasons = self.counts.most_common()
+        first, counts = self.first[reasons[0][0]], ", ".join(f"{reason}: {count:,}" for reason, count in reasons)
+        example = f"{first.place}: {first.detail or first.reason}"
+        return RubricRMError(f"No {what} is left, so no dataset was written ({counts}). {remedy}{example}")
+
+
+@contextmanager
+def open_ledger(folder: Path) -> Iterator[Ledger]:
+    with (folder / REJECTED_FILE).open("w", encoding="utf-8") as file:
+        yield Ledger(file)
+
+
+def stored_turns(episode: Episode) -> Episode:
+    """`episode` with only a role and a content for each turn, as Parquet's columns and chat templates take it."""
+    if all(role != THINKING and "think>" not in text for role, text in episode):
+        return episode
+    turns: list[Message] = []
+    for are_calls, steps in groupby(episode, lambda step: step.role == CALL):
+        for turn in [step._asdict() for step in steps] if are_calls else to_messages(list(steps)):
+            apart = turn.get("reasoning_content")
+            thinking = "" if apart is None else f"<think>{without_marks(apart)}</think>"
+            turns.append(Message(turn["role"], thinking + turn["content"]))
+    return tuple(turns)

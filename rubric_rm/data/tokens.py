@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.marks import CONTROL_TOKEN
 from rubric_rm.core.pair import Message, Pair
 from rubric_rm.formats import Format
-from rubric_rm.formats.inert import CONTROL_TOKEN, make_inert
-from rubric_rm.formats.layout import escaped
-from rubric_rm.readers.assembly import parted
+from rubric_rm.formats.render import escape
+from rubric_rm.readers.conversations import parted
 from rubric_rm.vision import ImageTokens, is_processor, load_tokenizer, render_chat, text_side
 
 
@@ -37,7 +37,7 @@ class TokenCounter:
 
     def count(self, pairs: Sequence[Pair]) -> list[int]:
         """The length of each prompt as OpenRLHF will build it."""
-        chats = [self._format.messages(escaped(pair, self.special_tokens)) for pair in pairs]
+        chats = [self._format.chat(pair, self.special_tokens) for pair in pairs]
         if any(pair.images for pair in pairs) and not is_processor(self._processor):
             raise RubricRMError(f"The data has images, which {self.name} cannot see. Give --tokenizer a vision model.")
         try:
@@ -55,6 +55,19 @@ class TokenCounter:
             len(ids) + self._images.count(pair.images) for ids, pair in zip(encoded["input_ids"], pairs, strict=True)
         ]
 
+    def count_row(self, pair: Pair, target: str) -> int:
+        """The length of the prompt and the target together, which --data.max_len has to cover."""
+        chat = [*self._format.chat(pair, self.special_tokens), {"role": "assistant", "content": target}]
+        text = render_chat(self._processor, chat, len(pair.images), open_turn=False)
+        tokens = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return len(tokens) + self._images.count(pair.images)
+
+
+def token_counter(tokenizer: Any, max_tokens: int | None, format: Format) -> TokenCounter | None:
+    if max_tokens and tokenizer is None:
+        raise RubricRMError("--max-tokens needs a tokenizer to count with. Pass --tokenizer MODEL.")
+    return None if tokenizer is None else TokenCounter(tokenizer, format)
+
 
 def _load(name: str) -> Any:
     try:
@@ -71,7 +84,7 @@ _ROLE_NAME = re.compile(r"(?:system|user|assistant|model)?\s*")
 
 def uncommon(tokens: Sequence[str]) -> tuple[str, ...]:
     """Those of `tokens` that formats would not escape by themselves."""
-    return tuple(token for token in tokens if len(token.strip()) > 1 and make_inert(token) == token)
+    return tuple(token for token in tokens if len(token.strip()) > 1 and escape(token) == token)
 
 
 class Trimmer:

@@ -1,0 +1,294 @@
+"""Responses with a label for each criterion, and the cold start that they give a judge of pairs."""
+
+from __future__ import annotations
+
+import json
+import pickle
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby, pairwise
+from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryFile
+from typing import IO, Annotated, Any, Literal, NamedTuple
+
+import xxhash
+
+from rubric_rm.core import options
+from rubric_rm.core.episode import answer_of, to_messages
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.folders import damaged
+from rubric_rm.core.messages import read_response
+from rubric_rm.core.options import Option, argument
+from rubric_rm.core.pair import Message, Pair, Prompt
+from rubric_rm.core.progress import Progress, no_progress
+from rubric_rm.core.rubric import Criterion, Rubric
+from rubric_rm.data.writer import PREFERENCES_FILE, DatasetWriter, Example, model_name, staged
+from rubric_rm.formats import get_format
+from rubric_rm.formats.render import escape
+from rubric_rm.formats.token import token_target
+from rubric_rm.readers.records import Record
+from rubric_rm.readers.rubrics import Guidance
+from rubric_rm.readers.sources import parse_source
+from rubric_rm.readers.views import ResponseReader
+from rubric_rm.store import Rows
+
+LabelledData = Annotated[
+    options.PathLike,
+    argument("DATA", "Rows that `grade` reads, with a label for each criterion, or a folder that `grade` has written."),
+]
+_GRADES, _RESPONSES = "grades.jsonl", "responses.jsonl"
+_QUOTED = re.compile(r"(?:\S{1,24} ?){0,12}")
+
+
+class Labelled(NamedTuple):
+    """`met` is the share of the `votes` that found the criterion met, or a grader's probability of that."""
+
+    criterion: Criterion
+    met: float
+    votes: Sequence[bool] = ()
+    reason: str = ""
+
+
+class LabelledResponse(NamedTuple):
+    id: str
+    prompt: Prompt
+    response: tuple[Message, ...]
+    labels: list[Labelled]
+
+
+class Labels:
+    """The labelled responses of a source. `model` names the grader that labelled them, if one is known to have.
+
+    `unlabelled` counts the criteria that were left out, and is complete after a pass.
+    """
+
+    def __init__(
+        self,
+        data: options.PathLike,
+        rubric: Any,
+        split: str | None,
+        columns: Mapping[str, str] | None,
+        limit: int | None,
+        seed: int,
+        progress: Progress,
+    ) -> None:
+        self._name, self._progress = data, progress
+        self.model: str | None = None
+        self.unlabelled = 0
+        folder = Path(data).expanduser()
+        if (folder / _GRADES).is_file():
+            if rubric or split or columns:
+                raise RubricRMError(f"{data} is a folder of grades, which takes no --rubric, --split or --column.")
+            with damaged(folder, "Repeat its `rubric-rm grade` command, which makes no call that it has made."):
+                self.model = _grader_of(folder)
+                self._rows = Rows(folder, lambda: _graded(folder), lambda row: row[0].id, limit, seed, progress)
+        else:
+            source = parse_source(data, columns, split=split)
+            self._reader = reader = ResponseReader(source, Guidance(fallback=rubric))
+            self._rows = Rows(source, lambda: map(_labelled, reader), lambda row: row[0].id, limit, seed, progress)
+
+    @property
+    def notes(self) -> list[str]:
+        read = [f"The labels are model-labelled: {self.model} gave them."] if self.model else self._reader.notes
+        return [*read, *self._rows.notes]
+
+    def __iter__(self) -> Iterator[LabelledResponse]:
+        self.unlabelled, found = 0, False
+        for done, (row, criteria) in enumerate(self._rows, 1):
+            if row.prompt.images:
+                raise RubricRMError(f"Row {row.id} has images, and this trains on text alone. Leave such rows out.")
+            self.unlabelled += criteria - len(row.labels)
+            self._progress("Reading", done, self._rows.count)
+            if row.labels:
+                found = True
+                yield row
+        if not found:
+            remedy = "Give each row `human_labels`, with true or false for each criterion, or name the column with "
+            remedy = "Grade in the default mode or in token mode." if self.model else f"{remedy}--column label=NAME."
+            raise RubricRMError(f"No criterion in {self._name} has a label of met or not met. {remedy}")
+
+
+def _labelled(record: Record) -> tuple[LabelledResponse, int]:
+    criteria = record.rubric.criteria if record.rubric else ()
+    votes = ([label.met for label in labels] for labels in record.labels)
+    labels = [Labelled(c, fmean(own), own) for c, own in zip(criteria, votes, strict=False) if own and not c.levels]
+    return LabelledResponse(record.id, record.prompt, record.response, labels), len(criteria)
+
+
+def _grader_of(folder: Path) -> str:
+    """Its name, without its server or its place on the disk, since a dataset may be published."""
+    if not all((folder / name).is_file() for name in (_RESPONSES, "summary.json")):
+        raise RubricRMError(f"{folder} lacks {_RESPONSES} or its summary. Repeat its `rubric-rm grade` command.")
+    return model_name(json.loads((folder / "summary.json").read_bytes())["judge"])
+
+
+def _graded(folder: Path) -> Iterator[tuple[LabelledResponse, int]]:
+    with (folder / _GRADES).open("rb") as grades, (folder / _RESPONSES).open("rb") as responses:
+        for grade, shown in zip(map(json.loads, grades), map(json.loads, responses), strict=True):
+            labels = []
+            for each in grade["criteria"]:
+                if each["met"] is not None and not each.get("levels"):
+                    inverted = each.get("pass_criteria") == "NO"
+                    criterion = Criterion(each["criterion"], each["points"], inverted=inverted)
+                    met = each["met"] if each.get("probability") is None else each["probability"]
+                    labels.append(Labelled(criterion, float(met), [each["met"]], each["reason"]))
+            prompt = replace(Prompt.of(shown["prompt"]), images=("",) * shown["images"])
+            yield (
+                LabelledResponse(grade["id"], prompt, read_response(shown["response"]), labels),
+                len(grade["criteria"]),
+            )
+
+
+def draw(*about: object) -> float:
+    """A number from 0 to 1 that looks random, and depends only on `about`."""
+    return xxhash.xxh3_64_intdigest(json.dumps(about[0] if len(about) == 1 else about).encode()) / 2**64
+
+
+class Sorter:
+    """Sorts more than fits in memory: only the keys stay there, and the items wait in a scratch `file`."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._places: list[tuple[Any, int]] = []
+
+    def add(self, key: Any, item: object) -> None:
+        self._places.append((key, self._file.tell()))
+        pickle.dump(item, self._file)
+
+    def __iter__(self) -> Iterator[Any]:
+        for _, place in sorted(self._places):
+            self._file.seek(place)
+            yield pickle.load(self._file)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traces:
+    """What `prepare_traces` wrote: `pairs` in both orders, by `criteria` distinct texts, and `preferences` for GRPO.
+
+    `labelled_by` names the grader whose verdicts were the labels, if the data was a folder from `grade`.
+    """
+
+    responses: int
+    pairs: int
+    criteria: int
+    preferences: int
+    labelled_by: str | None
+    notes: list[str]
+    out: Path
+
+
+@options.checked
+def prepare_traces(
+    data: LabelledData,
+    out: options.Out,
+    *,
+    format: Annotated[
+        Literal["rubric", "rubric-compact"], Option("FORMAT", "The judge format: `rubric` or `rubric-compact`.")
+    ] = "rubric",
+    given: Annotated[
+        float,
+        Option("SHARE", "The share of the pairs whose prompt gives the criterion as the rubric.", least=0, most=1),
+    ] = 0.5,
+    rubric: options.GivenRubric = None,
+    split: options.Split = None,
+    columns: options.Columns = None,
+    limit: Annotated[int | None, options.limit("It counts responses.")] = None,
+    seed: Annotated[int, options.seed("This covers the pairing, the rows' order and the sample.")] = 0,
+    overwrite: options.Overwrite = False,
+    progress: Progress = no_progress,
+) -> Traces:
+    """Write a cold start in which a judge names a criterion, checks two responses against it and concludes.
+
+    The responses answer the same prompt, and just one of them meets the criterion. No preference label is needed.
+    """
+    labels, out = Labels(data, rubric, split, columns, limit, seed, progress), Path(out).expanduser()
+    settings = {"prompt_hash": get_format(format).prompt_hash, "seed": seed, "given": given, "limit": limit}
+    settings |= {"labels": f"model-labelled, by {labels.model}"} if labels.model else {}
+    counts, criteria = Counter[str](), set()
+    with (
+        staged(out, overwrite=overwrite, settings=settings) as folder,
+        TemporaryFile(dir=folder.parent) as first,
+        TemporaryFile(dir=folder.parent) as second,
+        (folder / PREFERENCES_FILE).open("w", encoding="ascii") as preferences,
+    ):
+        by_prompt, shuffled = Sorter(first), Sorter(second)
+        for row in labels:
+            by_prompt.add((draw(row.prompt.conversation), draw(seed, row.id)), row)
+        for _, group in groupby(by_prompt, lambda row: row.prompt.conversation):
+            counts["responses"] += len(rows := list(group))
+            for criterion, better, worse in _contrasts(rows):
+                about = (seed, better.id, worse.id, criterion.text)
+                shuffled.add(draw(*about), _traces(criterion, better, worse, is_given=draw("given", *about) < given))
+                counts["pairs"] += 1
+                criteria.add(criterion.text)
+            for better, worse in _preferences(rows):
+                turns = {"prompt": better.prompt.conversation, "chosen": better.response, "rejected": worse.response}
+                preferences.write(json.dumps({key: to_messages(each) for key, each in turns.items()}) + "\n")
+                counts["preferences"] += 1
+        if not counts["pairs"]:
+            raise RubricRMError(
+                f"No prompt in {data} has both a response that meets a criterion and one that does not. Label several "
+                "responses to each prompt, or train a grader on single ones with `rubric-rm prepare-grader`."
+            )
+        writer = DatasetWriter(folder, get_format(format), extras=["rubric"])
+        writer.write("train", (example for both in shuffled for example in both))
+        writer.finish(targets="applied_rubrics", details={"settings": settings, "pairs": counts["pairs"]})
+    numbers = {name: counts[name] for name in ("responses", "pairs", "preferences")}
+    return Traces(**numbers, criteria=len(criteria), labelled_by=labels.model, notes=labels.notes, out=out)
+
+
+def _contrasts(rows: Sequence[LabelledResponse]) -> Iterator[tuple[Criterion, LabelledResponse, LabelledResponse]]:
+    """For each criterion, pairs of a better and a worse response. A response is in at most one of them.
+
+    Those that agree on all other criteria are paired first, so that a judge cannot pass by checking a related one.
+    """
+    decided = [{each.criterion: each.met > 0.5 for each in row.labels if each.met != 0.5} for row in rows]
+    for criterion in dict.fromkeys(criterion for own in decided for criterion in own if criterion.points):
+        alike: dict[frozenset[Any], tuple[list[LabelledResponse], ...]] = defaultdict(lambda: ([], []))
+        for row, own in zip(rows, decided, strict=True):
+            if criterion in own:
+                others = frozenset(own.items() - {(criterion, own[criterion])})
+                alike[others][own[criterion] == criterion.worst].append(row)
+        left = tuple([row for sides in alike.values() for row in sides[i][len(sides[1 - i]) :]] for i in (0, 1))
+        for good, bad in (*alike.values(), left):
+            yield from ((criterion, a, b) for a, b in zip(good, bad, strict=False) if a.response != b.response)
+
+
+def _traces(
+    criterion: Criterion, better: LabelledResponse, worse: LabelledResponse, *, is_given: bool
+) -> list[Example]:
+    """The pair in both orders. As neighbours in a batch they favour no letter.
+
+    A small model learns each check much sooner if it first quotes the response.
+    """
+    text = Rubric((criterion,)).as_text() if criterion.worst else criterion.text
+    prompt = better.prompt.conversation
+    pair = Pair(prompt, better.response, worse.response, "A", rubric=text if is_given else None)
+    examples = []
+    for shown in (pair, pair.swapped()):
+        checks = [
+            f'{side} says "{_quote(turns)}" Met: {token_target((side == shown.winner) != criterion.worst)}.'
+            for side, turns in (("A", shown.a), ("B", shown.b))
+        ]
+        reasoning = f"{' '.join(checks)} So {shown.winner} is better."
+        target = f"<rubric>{escape(text)}</rubric><eval>{reasoning}</eval><answer>[[{shown.winner}]]</answer>"
+        examples.append(Example(shown, "labelled criteria", f"{better.id}/{worse.id}", target=target))
+    return examples
+
+
+def _quote(response: Sequence[Message]) -> str:
+    said = " ".join(answer_of(response).split())
+    match = _QUOTED.match(said)
+    opening = match[0].rstrip() if match else ""
+    return escape(opening + "..." * (opening != said))
+
+
+def _preferences(rows: Sequence[LabelledResponse]) -> Iterator[tuple[LabelledResponse, LabelledResponse]]:
+    """Each response against the next, where they have labels for the same criteria and earn different points."""
+    earned = [{each.criterion: each.criterion.credit(each.met) for each in row.labels} for row in rows]
+    for (a, first), (b, second) in pairwise(zip(rows, earned, strict=True)):
+        if first.keys() == second.keys() and (lead := round(sum(first.values()) - sum(second.values()), 6)):
+            yield (a, b) if lead > 0 else (b, a)

@@ -1,1 +1,0 @@
-"""A dataset folder: writing it, its card, and publishing it."""

@@ -1,1 +1,0 @@
-"""The two passes that turn preference data into a dataset."""

@@ -126,3 +126,14 @@ def test_labels_for_the_old_criteria_do_not_grade_the_grader(written, server, tm
     written([{"prompt": "Capital?", "response": "Paris", "rubrics": ["Rhymes.", "Puns."], "human_labels": [0, 1]}])
     summary = grade(tmp_path / "out", server.url, tmp_path / "grades")
     assert summary.agreement is None and any("labels are not compared" in note for note in summary.notes)
+
+
+def test_labels_that_were_named_by_a_flag_are_for_the_old_criteria_too(written, server, tmp_path):
+    row = {"prompt": "Capital?", "response": "Paris", "rubrics": ["Rhymes.", "Puns."], "verdicts": [0, 1]}
+    written([row], columns={"label": "verdicts"})
+    assert grade(tmp_path / "out", server.url, tmp_path / "grades").agreement is None
+
+
+def test_a_long_ranking_is_checked_on_a_sample_of_its_pairs(written):
+    listed = {"prompt": "Count.", "responses": ["1 " * n for n in range(1, 65)], "scores": list(range(64))}
+    assert [written([listed], basis="ranking", **more)[0].calls for more in ({}, {"comparison_budget": 70})] == [65, 6]

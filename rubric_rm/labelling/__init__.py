@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import heapq
+import json
 import math
 from array import array
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from string import ascii_uppercase
 from typing import Annotated, Any, Literal
 
 import numpy as np
+from xxhash import xxh3_128
 
 from rubric_rm.analysis.estimates import FEWEST_LABELS, Means, prompt_key, win_rate
 from rubric_rm.core import options
@@ -25,10 +27,9 @@ from rubric_rm.judging.ranking import Ranking, calls_at_once, check_schedule, ra
 from rubric_rm.judging.schedules import STOPPED_VOTES
 from rubric_rm.readers import Rejection
 from rubric_rm.readers.records import Record
-from rubric_rm.readers.rubrics import Guidance
 from rubric_rm.readers.sources import parse_source
 from rubric_rm.readers.views import ListReader
-from rubric_rm.store import CallEstimate, FolderKind, Rows, open_run
+from rubric_rm.store import CallEstimate, FolderKind, Rows, Run, open_run
 from rubric_rm.store.folder import count_finished
 
 __all__ = ["LabelSummary", "label"]
@@ -36,6 +37,7 @@ __all__ = ["LabelSummary", "label"]
 Line = dict[str, Any]
 LABELS = FolderKind("label", "labelling.json", 1, upgrade=count_finished)
 LABELS_FILE, PAIRS_FILE, REVIEW_FILE = "labels.jsonl", "pairs.jsonl", "review.jsonl"
+_DECIDED_FILE = ".decided.jsonl"
 MOST_REVIEWED = 1000
 _SHARE_OF_A = {"A": 1.0, "B": 0.0, "tie": 0.5, None: math.nan}
 
@@ -143,53 +145,81 @@ def label(
     """
     check_schedule(comparison_strategy, comparison_budget)
     source = parse_source(data, columns, split=split, labels=labels, pitfalls=pitfalls)
-    schedule: dict[str, Any] = {"strategy": comparison_strategy, "budget": comparison_budget}
+    asking: dict[str, Any] = {"strategy": comparison_strategy, "budget": comparison_budget, "votes": votes}
     # Votes that stop at a certain verdict overstate their share.
-    voting: dict[str, Any] = {"votes": votes, "all_votes": all_votes or min_confidence is not None}
+    asking |= {"all_votes": votes > 1 and (all_votes or bool(min_confidence)), "probabilities": probabilities}
+    wants_probabilities, blanks = probabilities or bool(min_confidence), Line()
+    verdicts_from = xxh3_128(repr((asking, wants_probabilities)).encode())
+
+    def check(row: Record) -> None:
+        # `datasets` needs every line to have the columns that any has.
+        blanks.update({name: type(cell)() for name, cell in _carried(row).items()})
+        verdicts_from.update(ascii((row.id, row.prompt, row.responses, row.preferred, row.label, row.systems)).encode())
+
     with Judge.opened(judge) as given:
         given.check_votes(votes)
-        reader, blanks, tally = ListReader(source, Guidance.for_format(given.format, rubric)), {}, _Tally()
-
-        def check(row: Record) -> None:
-            # `datasets` needs every line to have the columns that any has.
-            blanks.update({name: type(cell)() for name, cell in _carried(row).items()})
-
+        reader = ListReader(source, given.guidance(rubric))
         rows = Rows.of(reader, lambda row: (row.prompt.conversation, row.responses), limit, seed, progress, check)
+        made_from = [rows.fingerprint, verdicts_from.hexdigest(), min_confidence]
         flags = {"dry_run": dry_run, "max_calls": max_calls, "keep_unparsable": keep_unparsable, "progress": progress}
         with open_run(out, LABELS, rows, given.settings, **flags) as run:
-            asked = run.logged(given)
-
-            async def work(row: Record | Rejection) -> Ranking:
-                if isinstance(row, Rejection):
-                    return Ranking([])
-                asking = {"preferred": row.preferred, "probabilities": probabilities, **voting, **schedule}
-                result = await rank(asked, row.prompt, row.responses, **asking)
-                for judgment in result.judgments:
-                    run.see(judgment.failure, judgment.text or result.detail)
-                return result
-
-            def take(row: Record | Rejection, result: Ranking) -> None:
-                write_label(line := _label_line(row, result))
-                tally.add(row, result, line)
-                if isinstance(row, Record):
-                    for pair in _training_pairs(row, result, min_confidence):
-                        write_pair(_pair_line(row, result, *pair) | blanks | _carried(row))
-                        tally.counts["pairs"] += 1
-
-            def calls(row: Record | Rejection) -> int:
-                return calls_at_once(asked, len(row.responses), **schedule) if isinstance(row, Record) else 0
-
-            with run.writing(LABELS_FILE) as write_label, run.writing(PAIRS_FILE) as write_pair:
-                run.each(rows, work, take, stage="Labelling", calls=calls)
+            asked, before = run.logged(given), (run.saved or {}).get("made_from", [])
+            # A new threshold alone changes no verdict, so the replies need not be read again.
+            if before[:2] == made_from[:2] and before != made_from and (run.folder / _DECIDED_FILE).exists():
+                summary = _restored(run.earlier_summary())
+            else:
+                summary = _decide(run, rows, asked, asking, wants_probabilities)
             if dry_run:
                 return run.estimate()
-            with run.writing(REVIEW_FILE) as write:
-                for *_, line in sorted(tally.doubted, reverse=True):
-                    write(line)
-            notes = [*run.notes, *tally.notes(given, probabilities or min_confidence is not None)]
-            summary = tally.summary(judge=given.name, notes=notes, **run.usage)
-            run.finish(summary.to_json())
+            summary = replace(summary, pairs=_write_pairs(run, rows, min_confidence or 0, blanks))
+            run.finish(summary.to_json(), made_from=made_from)
     return summary
+
+
+def _decide(run: Run, rows: Rows[Any], judge: Judge, asking: Line, wants_probabilities: bool) -> LabelSummary:
+    """Write the verdicts, the doubtful labels, and the pairs that each row could teach, with their confidence."""
+    tally = _Tally()
+
+    async def work(row: Record | Rejection) -> Ranking:
+        if isinstance(row, Rejection):
+            return Ranking([])
+        return await rank(judge, row.prompt, row.responses, preferred=row.preferred, **asking)
+
+    def take(row: Record | Rejection, result: Ranking) -> None:
+        for judgment in result.judgments:
+            run.see(judgment.failure, judgment.text or result.detail)
+        write_label(line := _label_line(row, result))
+        tally.add(row, result, line)
+        if isinstance(row, Record):
+            write_decided({"pairs": [(*pair, result.confidence.get(pair)) for pair in _training_pairs(row, result)]})
+
+    def calls(row: Record | Rejection) -> int:
+        size = len(row.responses) if isinstance(row, Record) else 0
+        return calls_at_once(judge, size, asking["strategy"], asking["budget"])
+
+    with run.writing(LABELS_FILE) as write_label, run.writing(_DECIDED_FILE) as write_decided:
+        run.each(rows, work, take, stage="Labelling", calls=calls)
+    with run.writing(REVIEW_FILE) as write:
+        for *_, line in sorted(tally.doubted, reverse=True):
+            write(line)
+    return tally.summary(judge=judge.name, notes=[*run.notes, *tally.notes(judge, wants_probabilities)], **run.usage)
+
+
+def _write_pairs(run: Run, rows: Rows[Any], min_confidence: float, blanks: Line) -> int:
+    """Write the pairs that pass the threshold, which one without a probability never does, and return their number."""
+    count = 0
+    with run.writing(PAIRS_FILE) as write, (run.folder / _DECIDED_FILE).open("rb") as decided:
+        for row, line in zip((row for row in rows if isinstance(row, Record)), decided, strict=False):
+            for better, worse, confidence in json.loads(line)["pairs"]:
+                if (confidence or 0) >= min_confidence:
+                    write(_pair_line(row, better, worse, confidence) | blanks | _carried(row))
+                    count += 1
+        rows.check_unchanged(run.folder)
+    return count
+
+
+def _restored(summary: Line) -> LabelSummary:
+    return LabelSummary(**summary | {"win_rate": summary["win_rate"] and WinRate(**summary["win_rate"])})
 
 
 def _label_line(row: Record | Rejection, result: Ranking) -> Line:
@@ -207,22 +237,22 @@ def _label_line(row: Record | Rejection, result: Ranking) -> Line:
     return line | {"verdict": "tie" if is_tie else _letter(ranking[0])}
 
 
-def _training_pairs(row: Record, result: Ranking, min_confidence: float | None) -> list[tuple[int, int]]:
+def _training_pairs(row: Record, result: Ranking) -> list[tuple[int, int]]:
     """The better and the worse of each. A row's own label always stands, though a threshold may leave the row out."""
     pairs, ranking = row.preferred, result.ranking
     if not (pairs or row.is_tied) and ranking and result.beats.get(ends := (ranking[0], ranking[-1]), 0) > 0.5:
         pairs = [ends]
-    return [pair for pair in pairs if row.can_teach(*pair) and result.confidence.get(pair, 0) >= (min_confidence or 0)]
+    return [pair for pair in pairs if row.can_teach(*pair)]
 
 
-def _pair_line(row: Record, result: Ranking, better: int, worse: int) -> Line:
+def _pair_line(row: Record, better: int, worse: int, confidence: float | None) -> Line:
     """TRL's conversational layout, which OpenRLHF's DPO and `prepare` read too. `confidence` is in `chosen`."""
     return {
         "id": row.id + (f"/{_letter(better)}{_letter(worse)}" if len(row.preferred) > 1 else ""),
         "prompt": to_messages(row.prompt.conversation),
         "chosen": to_messages(row.responses[better]),
         "rejected": to_messages(row.responses[worse]),
-        "confidence": result.confidence.get((better, worse)),
+        "confidence": confidence,
         "labelled_by": "data" if row.preferred else "judge",
     }
 
@@ -330,7 +360,7 @@ class _Tally:
         )
 
     def _doubt(self, row: Record, result: Ranking, pair: tuple[int, int], share: float) -> None:
-        line = _pair_line(row, result, *pair) | {"place": row.place, "rubric": result.rubric}
+        line = _pair_line(row, *pair, result.confidence.get(pair)) | {"place": row.place, "rubric": result.rubric}
         if result.reasoning:
             line |= {"reasoning": result.reasoning, "chosen_was": "AB"[pair[0] != result.swapped]}
         push = heapq.heappush if len(self.doubted) < MOST_REVIEWED else heapq.heappushpop

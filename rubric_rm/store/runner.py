@@ -17,12 +17,11 @@ from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rubric_rm.clients.base import CONTEXT_FULL, Client, Completion, ProxyClient, Request
+from rubric_rm.clients.base import CONTEXT_FULL, Client, Completion, ProxyClient, Request, run_sync
 from rubric_rm.clients.cache import CachedClient
-from rubric_rm.clients.loop import run_sync
 from rubric_rm.clients.served import ServedModel, check_again, merge_seen
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.folders import locked, replacing, write_json
+from rubric_rm.core.folders import locked, read_json, replacing, write_json
 from rubric_rm.core.judgment import Failure
 from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.formats.builtin import FORMATS, PARSERS
@@ -88,6 +87,7 @@ def open_run(
         is_same_judge = saved and saved["settings"].get("judge", settings.get("judge")) == settings.get("judge")
         if saved and is_same_judge:
             header |= {key: kept for key, kept in saved.items() if key in ("served", "started") or key not in header}
+            header.pop("made_from", None)  # it describes the files of a finished run, which this one may replace
         elif dry_run:
             calls = Path(os.devnull)
         else:
@@ -241,6 +241,14 @@ class Run:
         if summary is not None and not self.is_dry:
             write_json(self.folder / SUMMARY_FILE, {"version": self._kind.version, **summary})
         self._update_header(**{"started": True, "finished": self._rows.count} | header)
+
+    def earlier_summary(self) -> dict[str, Any]:
+        """The last run's summary, with all its calls as reused ones, if the servers still have the same model."""
+        run_sync(self._check_servers())
+        summary = read_json(self.folder / SUMMARY_FILE, self._kind.version, "Repeat the command that wrote it.")
+        del summary["version"]
+        self._calls.usage["reused"] = summary["reused"] + summary["calls"]
+        return summary | {"calls": 0, "reused": self.usage["reused"]}
 
     def estimate(self, notes: Sequence[str] = ()) -> CallEstimate:
         """The result of a dry run."""

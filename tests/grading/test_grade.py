@@ -4,12 +4,13 @@ import pytest
 
 from rubric_rm import Judge, RubricRMError
 from rubric_rm.grading import grade
-from tests.scripted_server import ScriptedServer, completion, rewards_length
+from tests.scripted_server import ScriptedServer, completion, one_token, rewards_length
 from tests.store.files import read_rows, write_rows
 from tests.test_grader import RUBRIC, has_the_word
 
 USER = {"role": "user", "content": "Colours?"}
 RED = {"role": "assistant", "content": "red"}
+LEVELS = "Is the colour right?\nScore 1: It is wrong.\nScore 2: It is close.\nScore 3: It is right."
 
 
 def row(response, **fields):
@@ -213,3 +214,47 @@ def test_llm_rubrics_recorded_grader_is_weak(good_from, shared_data, graded, ser
 def test_what_the_grader_does_not_see_is_named(graded):
     summary, _ = graded([row("red " * 30, transcript="The board met. " * 9, reference="red")])
     assert "The judge does not see 'transcript', 'reference'. --column context=NAME shows it." in summary.notes
+
+
+def test_failures_that_could_move_the_score_give_its_bounds_and_a_few_do_not(graded, server):
+    server.script = lambda call: "Hm." if "[Response]\nbad" in call.shown else has_the_word(call)
+    data = [row(text, prompt=f"{n}?", rubrics=["red"], tags=["t"]) for n in range(40) for text in ("red", "bad")]
+    summary = graded(data)[0]
+    assert (summary.score, summary.interval, summary.bounds, summary.scored) == (None, None, (50, 100), 40)
+    assert (summary.tags["t"]["score"], summary.tags["t"]["bounds"]) == (None, (50, 100))
+    assert graded(data[::2] + data[1:2])[0].score == 100
+
+
+def test_a_clipped_mean_is_shown_with_the_unclipped_one(rubric_rm, server, tmp_path):
+    data = write_rows(tmp_path / "d.jsonl", [row("rude", prompt=f"{n}?") for n in range(3)])
+    printed = rubric_rm("grade", data, "--judge", server.url, "--out", tmp_path / "o").stdout
+    summary = json.loads((tmp_path / "o/summary.json").read_text())
+    assert (summary["score"], summary["unclipped_score"]) == (0, -50) and "0.00, clipped from -50.00" in printed
+
+
+def test_equal_rows_get_equal_grades_so_a_repeat_changes_nothing(graded, server):
+    server.script = lambda call: f"<answer>[[{('YES', 'NO')[len(server.calls) % 2]}]]</answer>"
+    (first, lines), (again, repeated) = (graded([row("red")] * 8) for _ in range(2))
+    assert (first.calls, again.calls, again.score) == (3, 0, first.score) and lines == repeated
+
+
+def test_token_mode_scores_by_probability_and_refuses_levels_before_any_call(graded, server):
+    server.script = lambda call: one_token("Yes", Yes=0.75, No=0.25)
+    with pytest.raises(RubricRMError, match=r"line 2.*--mode levels"):
+        graded([row("red"), row("red", rubrics=LEVELS)], {"mode": "token"})
+    assert not server.calls
+    summary, (line,) = graded([row("red", rubrics=["red"])], {"mode": "token"})
+    assert (summary.score, line["criteria"][0]["probability"]) == pytest.approx((75, 0.75))
+
+
+def test_levels_are_graded_on_their_scale(graded, server):
+    server.script = lambda call: f"<answer>[[{3 if '[Response]' + chr(10) + 'red' in call.shown else 1}]]</answer>"
+    summary, lines = graded([row(text, rubrics=LEVELS) for text in ("red", "blue")], {"mode": "levels"})
+    assert [(line["score"], line["criteria"][0]["level"]) for line in lines] == [(1, 3), (0, 1)]
+    assert (summary.most_missed[0]["missed"], summary.most_missed[0]["points_lost"]) == (1, 1)
+
+
+def test_an_inverted_criterion_is_missed_when_it_is_met(graded):
+    rubric = [{"criterion": "rude", "points": 2, "pass_criteria": "NO"}]
+    summary, lines = graded([row("rude", rubrics=rubric), row("red", rubrics=rubric)])
+    assert [line["score"] for line in lines] == [0, 1] and summary.most_missed[0]["points_lost"] == 2

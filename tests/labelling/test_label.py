@@ -306,3 +306,65 @@ def test_a_row_that_the_judge_fails_on_keeps_its_label_in_the_win_rate(labelled,
     rows += [pair(2, 1, prompt=f"long {n}?", winner="A") for n in range(15)]
     rate = labelled(rows)[0].win_rate
     assert (rate.estimate, rate.method, rate.pairs) == (50, "labels", 30) and rate.judge_alone < 30
+
+
+def test_a_new_threshold_reads_no_reply_again_and_gives_what_a_whole_run_gives(labelled, tmp_path):
+    data = [
+        {"prompt": "?"},
+        pair(5, 4),
+        pair(1, 6, source="s"),
+        {"prompt": "?", "responses": [*"123"], "scores": [1, 2, 3]},
+    ]
+    labelled(data, min_confidence=0.99)
+    log = (tmp_path / "out/calls.jsonl").rename(tmp_path / "calls.jsonl")
+    quick = labelled(data, min_confidence=0.8)
+    log.replace(tmp_path / "out/calls.jsonl")
+    whole = labelled(data, min_confidence=0.8)
+    assert json.dumps(quick[0].to_json()) == json.dumps(whole[0].to_json()) and quick[1:] == whole[1:]
+    assert (quick[0].calls, quick[0].pairs) == (0, 2)
+    data[1] = pair(5, 4, winner="B")
+    assert labelled(data)[2][0]["chosen"][0]["content"] == "4 second"
+
+
+def test_a_missing_probability_is_null_is_counted_and_passes_no_threshold(labelled, server):
+    server.script = lambda call: (
+        judgment("AB"[call.responses[0] < call.responses[1]]) if "7" in call.shown else by_quality(call)
+    )
+    data = [pair(9, 0), pair(7, 0), pair(7, 1, winner="A")]
+    summary, lines, pairs, _ = labelled(data)
+    assert [(line["verdict"], line["probability"] is None) for line in lines] == [
+        ("A", False),
+        ("A", True),
+        ("A", True),
+    ]
+    assert [line["confidence"] is None for line in pairs] == [False, True, True] and summary.without_probability == 2
+    summary, _, pairs, _ = labelled(data, min_confidence=0.5)
+    assert len(pairs) == 1 and "2 rows have no probability" in str(summary.notes)
+
+
+def test_failed_rows_that_could_move_the_win_rate_give_its_bounds(labelled, server, rubric_rm, tmp_path):
+    server.script = lambda call: "Hm." if "0 or 9" in call.shown else by_quality(call)
+    systems = {"model_a": "new", "model_b": "old"}
+    data = [pair(a, 9 - a, prompt=f"{a} or {9 - a}, {n}?", **systems) for n in range(40) for a in (9, 0)]
+    summary = labelled(data)[0]
+    assert (summary.win_rate.estimate, summary.win_rate.interval, summary.systems["new"]["score"]) == (None,) * 3
+    assert summary.win_rate.bounds == pytest.approx((50, 100), abs=0.1)
+    printed = rubric_rm("label", tmp_path / "data.jsonl", "--judge", server.url, "--out", tmp_path / "out").stdout
+    assert "between 50.0 and 100.0" in printed
+    assert labelled(data[::2] + data[1:2])[0].win_rate.estimate > 99
+
+
+def test_the_budget_bounds_the_calls_for_a_scored_list(labelled):
+    row = {"prompt": "?", "responses": [f"{n % 10} {n}" for n in range(64)], "scores": list(range(64))}
+    summary = labelled([row], comparison_budget=100)[0]
+    assert summary.calls <= 100 and "labelled pairs were not checked" in str(summary.notes)
+
+
+@pytest.mark.parametrize("judge", [{}, {"format": "shared-rubric"}])
+def test_a_dry_run_counts_later_rounds_and_stages(judge, labelled, server, tmp_path):
+    server.script = lambda call: by_quality(call) if "[Response A]" in call.shown else "<rubric>1. Is right.</rubric>"
+    data = write_rows(tmp_path / "d.jsonl", [pair(1, 2), {"prompt": "?", "responses": [*"31806257"]}])
+    with Judge.load(server.url, **judge) as loaded:
+        estimate = label(data, loaded, tmp_path / "out", dry_run=True)
+    assert not server.calls and not (tmp_path / "out").exists()
+    assert estimate.calls == pytest.approx(labelled(data, judge)[0].calls, abs=2)

@@ -2,33 +2,37 @@
 
 A reward is not shown the chat template. `opens_think` says that the template ends the prompt inside thinking, so that
 an output which was cut off before its closing mark is all private reasoning.
+
+A completion that the judge fails on by no fault of its own gets no advantage: it earns None, or its group's mean if
+the trainer has other rewards too.
 """
 
 from __future__ import annotations
 
-import asyncio
 import sys
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from statistics import fmean
 from typing import Any, TypeVar
 
-from rubric_rm.clients.loop import run_sync
+from rubric_rm.clients.base import run_sync
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.marks import opening_of
-from rubric_rm.core.pair import Turns
+from rubric_rm.core.messages import read_response
+from rubric_rm.core.pair import Prompt
 from rubric_rm.core.rubric import RUBRIC_COLUMNS, row_rubric
+from rubric_rm.core.transcripts import conversation_of
 from rubric_rm.formats import Format
-from rubric_rm.policy_rewards import CohortJudge, CohortRewards, CriteriaReward, Response, Verifier
-from rubric_rm.policy_rewards.responses import conversation_of, read_response, written_response
-from rubric_rm.policy_rewards.row_rubrics import shown_rubric, unused_rubrics, warn_once
-from rubric_rm.policy_rewards.verifier.verifying import as_score
+from rubric_rm.judging.asking import gather
+from rubric_rm.policy_rewards import CohortJudge, CriteriaReward, Verifier
+from rubric_rm.policy_rewards.base import Judged, Label, Reward
 from rubric_rm.rewards.scoring import Score, make_scorer
 
 __all__ = ["cohort_reward", "criteria_reward", "judge_reward", "verifier_reward"]
 
 T = TypeVar("T")
 RewardFunc = Callable[..., list[float | None]]
+_READ_COLUMNS = (*RUBRIC_COLUMNS, "reward_model", "principle", "images", "image")
 
 
 def judge_reward(
@@ -52,37 +56,13 @@ def judge_reward(
 
 
 def verifier_reward(verifier: Verifier, *, column: str = "reference", opens_think: bool = False) -> RewardFunc:
-    """1 or 0 against the references in `column`, and None where the judge failed by no fault of the response."""
-
-    def rubric_rm_verifier(prompts: list[Any], completions: list[Any], **batch: Any) -> list[float | None]:
-        if any(_rubrics(batch, len(prompts))):
-            warn_once(unused_rubrics("verifier_reward"))
-        rows = zip(prompts, completions, _column(batch, column), strict=True)
-        results = _await_all(
-            verifier.averify(_turns(p), _response(c, p, opens_think), reference) for p, c, reference in rows
-        )
-        _log(batch, "verifier", list(map(as_score, results)))
-        return [None if result.correct is None else float(result.correct) for result in results]
-
-    return rubric_rm_verifier
+    """1 or 0 against the references in `column`."""
+    return _policy_reward("verifier", verifier, column, opens_think)
 
 
 def criteria_reward(criteria: CriteriaReward, *, column: str | None = None, opens_think: bool = False) -> RewardFunc:
-    """Each completion's score on its row's rubric, from `column` or else from `rubrics` or `rubric`.
-
-    It is never None, which TRL would count as 0, and that is more than some responses earn.
-    """
-
-    def rubric_rm_criteria(prompts: list[Any], completions: list[Any], **batch: Any) -> list[float | None]:
-        if _has_images(batch):
-            raise RubricRMError("criteria_reward would grade without the images. Call Grader.grade(images=...).")
-        rubrics = _column(batch, column) if column else _rubrics(batch, len(prompts))
-        rows = zip(prompts, completions, rubrics, strict=True)
-        scores = _await_all(criteria.areward(_turns(p), _response(c, p, opens_think), rubric) for p, c, rubric in rows)
-        _log(batch, "criteria", scores)
-        return [sample.reward for sample in scores]
-
-    return rubric_rm_criteria
+    """Each completion's score on its row's rubric, from `column` or else from `rubrics` or `rubric`."""
+    return _policy_reward("criteria", criteria, column, opens_think)
 
 
 def cohort_reward(judge: CohortJudge, *, opens_think: bool = False) -> RewardFunc:
@@ -90,71 +70,61 @@ def cohort_reward(judge: CohortJudge, *, opens_think: bool = False) -> RewardFun
 
     Set the config's `num_rollouts_per_prompt` to `num_generations` if the same prompt can stand in neighbouring rows.
     """
-
-    def rubric_rm_cohort(prompts: list[Any], completions: list[Any], **batch: Any) -> list[float | None]:
-        if _has_images(batch):
-            raise RubricRMError("cohort_reward would compare without the images. Call CohortJudge.score(images=...).")
-        principles = batch.get("principle") or [None] * len(prompts)
-        given = zip(prompts, completions, principles, _rubrics(batch, len(prompts)), strict=True)
-        slices, rank = _gather([(p, _response(c, p, opens_think), *standards) for p, c, *standards in given])
-        cohorts = _cohorts([row for rows in slices for row in rows], judge.config.num_rollouts_per_prompt)
-        own: list[list[Score]] | RubricRMError
-        try:
-            share = cohorts[rank :: len(slices)]
-            own = [result.per_sample() for result in _await_all(_compared(judge, cohort) for cohort in share)]
-        except RubricRMError as error:
-            own = error  # raised in every process below, since the others would wait for this one for ever
-        shares = [_unless_failed(share) for share in _gather(own)[0]]
-        everyone = [sample for n in range(len(cohorts)) for sample in shares[n % len(shares)][n // len(shares)]]
-        start = sum(map(len, slices[:rank]))
-        scores = everyone[start : start + len(prompts)]
-        _log(batch, "cohort", scores)
-        return [sample.reward for sample in scores]
-
-    return rubric_rm_cohort
+    return _policy_reward("cohort", judge, None, opens_think)
 
 
-async def _compared(judge: CohortJudge, cohort: list[Any]) -> CohortRewards:
-    prompt, _, principle, rubric = cohort[0]
-    rubric = shown_rubric(rubric, judge)
-    return await judge.ascore(_turns(prompt), [row[1] for row in cohort], principle=principle, rubric=rubric)
+def _policy_reward(name: str, reward: Reward, column: str | None, opens_think: bool) -> RewardFunc:
+    def read(prompt: Any, completion: Any, row: dict[str, Any]) -> tuple[Prompt, Label, Any]:
+        images = row.get("images") or list(filter(None, [row.get("image")]))
+        asked = Prompt.of(conversation_of(prompt) if isinstance(prompt, str) else prompt, images)
+        rubric = None if name == "criteria" and column else row_rubric(row)
+        response = read_response(completion, prompt=prompt if isinstance(prompt, str) else "", opens_think=opens_think)
+        return asked, Label(row.get(column or ""), rubric, row.get("principle")), response
+
+    def pay(groups: list[list[Any]]) -> list[list[Judged]]:
+        tasks = [reward.task(*group[0][:2]) for group in groups]
+        responses = [[sample[2] for sample in group] for group in groups]
+        return run_sync(gather([reward.pay(*each, is_whole_group=True) for each in zip(tasks, responses, strict=True)]))
+
+    def reward_func(prompts: list[Any], completions: list[Any], **batch: Any) -> list[float | None]:
+        columns = {key: batch[key] for key in batch if key.lower() in _READ_COLUMNS}
+        columns |= {column: _column(batch, column)} if column else {}
+        rows = ({key: cells[index] for key, cells in columns.items()} for index in range(len(prompts)))
+        slices, rank = _gather(lambda: list(map(read, prompts, completions, rows)))
+        groups = _groups([sample for samples in slices for sample in samples], reward.config.num_rollouts_per_prompt)
+        shares = _gather(lambda: pay(groups[rank :: len(slices)]))[0]
+        everyone = [each for n in range(len(groups)) for each in shares[n % len(shares)][n // len(shares)]]
+        judged = everyone[sum(map(len, slices[:rank])) :][: len(prompts)]
+        _log(batch, name, [each.score for each in judged])
+        # TRL gives no advantage for None from its only reward. Beside other rewards it would count None as 0.
+        is_only = len(getattr(getattr(batch.get("log_metric"), "__self__", None), "reward_funcs", ())) < 2
+        return [None if is_only and not each.is_scored else each.score.reward for each in judged]
+
+    reward_func.__name__ = f"rubric_rm_{name}"  # TRL logs each reward under this name
+    return reward_func
 
 
-def _rubrics(batch: dict[str, Any], size: int) -> list[Any]:
-    columns = [name for name in batch if name.lower() in (*RUBRIC_COLUMNS, "reward_model")]
-    return [row_rubric({name: batch[name][index] for name in columns}) for index in range(size)]
-
-
-def _has_images(batch: dict[str, Any]) -> bool:
-    return any(batch.get("images") or batch.get("image") or ())
-
-
-def _cohorts(rows: list[Any], size: int) -> list[list[Any]]:
-    runs = [list(run) for _, run in groupby(rows, key=lambda row: (row[0], *row[2:]))]
+def _groups(samples: list[Any], size: int) -> list[list[Any]]:
+    runs = [list(run) for _, run in groupby(samples, key=lambda sample: sample[:2])]
     return runs if size <= 1 else [run[start : start + size] for run in runs for start in range(0, len(run), size)]
 
 
-def _gather(value: T) -> tuple[list[T], int]:
-    """Every process's `value`, and this one's rank."""
+def _gather(work: Callable[[], T]) -> tuple[list[T], int]:
+    """The result of `work` in every process, and this one's rank."""
     distributed = sys.modules.get("torch.distributed")
     if not (distributed and distributed.is_available() and distributed.is_initialized()):
-        return [value], 0
-    values = [value] * distributed.get_world_size()
-    distributed.all_gather_object(values, value)
-    return values, distributed.get_rank()
-
-
-def _unless_failed(value: T | RubricRMError) -> T:
-    if isinstance(value, RubricRMError):
-        raise value
-    return value
-
-
-def _await_all(calls: Iterable[Awaitable[T]]) -> list[T]:
-    async def gather() -> list[T]:
-        return await asyncio.gather(*calls)
-
-    return run_sync(gather())
+        return [work()], 0
+    own: T | RubricRMError
+    try:
+        own = work()
+    except RubricRMError as error:
+        own = error  # raised in every process below, since the others would wait for this one for ever
+    results: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(results, own)
+    for result in results:
+        if isinstance(result, RubricRMError):
+            raise result
+    return results, distributed.get_rank()
 
 
 def _column(batch: dict[str, Any], name: str) -> Any:
@@ -168,16 +138,6 @@ def _text(turns: Any) -> str:
         return turns
     # A turn's content is a text, or a list of parts of which some have one.
     return "\n".join(_text(turn.get("content") or turn.get("text") or "") for turn in turns)
-
-
-def _turns(prompt: Any) -> Turns:
-    return conversation_of(prompt) if isinstance(prompt, str) else prompt
-
-
-def _response(completion: Any, prompt: Any, opens_think: bool) -> Response:
-    if isinstance(completion, str) and not opens_think:
-        return written_response(completion, _text(prompt))
-    return read_response(completion, opens_think=opens_think)
 
 
 def _log(batch: dict[str, Any], prefix: str, scores: Sequence[Score], skip: str = "") -> None:

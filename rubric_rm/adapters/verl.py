@@ -2,6 +2,8 @@
 
 verl does not pass the prompt, so it travels in `extra_info["prompt"]`, as a string or a list of messages.
 `opens_think` says that the chat template ends the prompt inside thinking.
+
+verl has no reward that gives no advantage, so a sample that the judge fails on by no fault of its own stops the run.
 """
 
 from __future__ import annotations
@@ -12,24 +14,23 @@ import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import aiohttp
 
+from rubric_rm.core.episode import to_messages
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.marks import opening_of
-from rubric_rm.core.pair import Message
+from rubric_rm.core.messages import read_response
+from rubric_rm.core.pair import Prompt
 from rubric_rm.core.rubric import row_rubric
-from rubric_rm.policy_rewards import CriteriaReward, PolicyRewardConfig, Verifier
-from rubric_rm.policy_rewards.loading import load_judge, server_token
-from rubric_rm.policy_rewards.responses import read_response
-from rubric_rm.policy_rewards.row_rubrics import unused_rubrics, warn_once
-from rubric_rm.policy_rewards.turns import read_conversation
+from rubric_rm.policy_rewards.base import Label, Reward
+from rubric_rm.policy_rewards.config import PolicyRewardConfig
+from rubric_rm.policy_rewards.loading import load_judge, make_reward, server_token
 from rubric_rm.rewards.scoring import make_scorer
 
 __all__ = ["cohort_score", "criteria_score", "judge_score", "verifier_score"]
 
-T = TypeVar("T")
 _LONGEST_WAIT_S = 1800
 _scorer = cache(make_scorer)
 _loading = threading.Lock()
@@ -47,7 +48,9 @@ def judge_score(
     **_: Any,
 ) -> dict[str, float]:
     """Trains a judge, as `make_reward_func` does. Formats that check quotes need the prompt."""
-    shown = "\n".join(turn.content for turn in _prompt(extra_info)) if "prompt" in (extra_info or {}) else ""
+    shown = (
+        "\n".join(turn.content for turn in _prompt(extra_info).conversation) if "prompt" in (extra_info or {}) else ""
+    )
     shown += opening_of(solution_str) if opens_think else ""
     result = _scorer(format, strict=strict, rule=rule)(solution_str, shown, _plain(ground_truth))
     # verl strips the end token that truncation is read from.
@@ -66,12 +69,9 @@ async def verifier_score(
     **_: Any,
 ) -> dict[str, float]:
     """1 or 0 against the references in `ground_truth`. The judge defaults to the reward model that verl hosts."""
-    verifier = await asyncio.to_thread(_locked, Verifier, judge, config, reward_router_address)
-    if _rubric(extra_info):
-        warn_once(unused_rubrics("verifier_score"))
-    result = await verifier.areward(
-        _prompt(extra_info), read_response(solution_str, opens_think=opens_think), _plain(ground_truth)
-    )
+    verifier = await asyncio.to_thread(_reward, "verifier", judge, config, reward_router_address)
+    label = Label(_plain(ground_truth), _rubric(extra_info))
+    result = await verifier.pay_one(_prompt(extra_info), read_response(solution_str, opens_think=opens_think), label)
     return {"score": result.reward, **result.logs}
 
 
@@ -87,11 +87,13 @@ async def criteria_score(
     **_: Any,
 ) -> dict[str, float]:
     """The score on the criteria in `extra_info["rubrics"]`, or else in `ground_truth` or the config."""
-    criteria = await asyncio.to_thread(_locked, CriteriaReward, judge, config, reward_router_address)
+    criteria = await asyncio.to_thread(_reward, "criteria", judge, config, reward_router_address)
     rubric = _rubric(extra_info) or _criteria_in(_plain(ground_truth))
     if not (rubric or criteria.config.rubric or criteria.config.rubric_file):
         raise RubricRMError('verl does not pass reward_model.rubrics to a reward. Copy it into extra_info["rubrics"].')
-    result = await criteria.areward(_prompt(extra_info), read_response(solution_str, opens_think=opens_think), rubric)
+    result = await criteria.pay_one(
+        _prompt(extra_info), read_response(solution_str, opens_think=opens_think), Label(rubric)
+    )
     return {"score": result.reward, **result.logs}
 
 
@@ -103,11 +105,12 @@ async def cohort_score(
     opens_think: bool = False,
     **_: Any,
 ) -> dict[str, float]:
-    """A cohort's reward from `rubric-rm serve` at `url`. verl's workers each see single samples, so it gathers them."""
-    info, opening = extra_info or {}, opening_of(solution_str) if opens_think else ""
+    """A group's reward from `rubric-rm serve` at `url`. verl's workers each see single samples, so it gathers them."""
+    info, asked = extra_info or {}, _prompt(extra_info)
     body = {
-        "responses_create_params": {"input": [turn._asdict() for turn in _prompt(info)]},
-        "response": {"output": [{"type": "message", "content": opening + solution_str}]},
+        "responses_create_params": {"input": to_messages(asked.conversation)},
+        "response": {"output": to_messages(read_response(solution_str, opens_think=opens_think))},
+        "images": asked.images,
         "principle": info.get("principle"),
         # Under this name, a judge that takes no rubric is a warning and not a refusal.
         **({"rubrics": rubric} if (rubric := _rubric(info)) else {}),
@@ -127,17 +130,17 @@ async def cohort_score(
     return {"score": json.loads(text)["reward"]}
 
 
-def _locked(kind: type[T], judge: str | None, config: str | None, router: str | None) -> T:
+def _reward(name: str, judge: str | None, config: str | None, router: str | None) -> Reward:
     with _loading:
-        return cast(T, _reward(cast(Any, kind), judge, config, router))
+        return _load(name, judge, config, router)
 
 
 @cache
-def _reward(kind: Any, judge: str | None, config: str | None, router: str | None) -> Any:
+def _load(name: str, judge: str | None, config: str | None, router: str | None) -> Reward:
     settings = PolicyRewardConfig.load(config, judge=judge)
     if router and not settings.judge:
         settings = settings.model_copy(update={"judge": f"http://{router}/v1"})
-    return kind(load_judge(settings), settings)
+    return make_reward(name, load_judge(settings), settings)
 
 
 def _rubric(extra_info: Mapping[str, Any] | None) -> Any:
@@ -154,10 +157,10 @@ def _criteria_in(truth: Any) -> Any:
     return truth if isinstance(truth, list) and all(isinstance(item, dict) for item in truth) else None
 
 
-def _prompt(extra_info: Mapping[str, Any] | None) -> tuple[Message, ...]:
+def _prompt(extra_info: Mapping[str, Any] | None) -> Prompt:
     if (prompt := (extra_info or {}).get("prompt")) is None:
         raise RubricRMError('verl does not pass the prompt to a reward. Copy it into extra_info["prompt"].')
-    return read_conversation(_plain(prompt))
+    return Prompt.of(_plain(prompt))
 
 
 def _plain(value: Any) -> Any:

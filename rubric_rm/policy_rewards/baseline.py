@@ -1,71 +1,153 @@
-"""The reward for one response, from comparing it with a fixed baseline response."""
+"""The rewards that have one pair judged in both orders: a response against a baseline, and a writer's rubric."""
 
 from __future__ import annotations
 
-import math
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
+from operator import sub
+from statistics import fmean
+from typing import Any
 
+from rubric_rm.clients import Completion
+from rubric_rm.core.episode import OWN_ROLES, Episode, answer_of, is_silent
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.judgment import Failure
-from rubric_rm.core.pair import Turns
-from rubric_rm.judging.pair_judge import PairJudge
-from rubric_rm.policy_rewards.calls import TEXT_FAILURES
-from rubric_rm.policy_rewards.cohort.judging import CohortJudge
+from rubric_rm.core.messages import read_response, read_turns
+from rubric_rm.core.pair import Pair, Prompt
+from rubric_rm.formats.builtin.rubric import SHARED_RUBRIC
+from rubric_rm.judging.asking import Answer
+from rubric_rm.judging.schedules import Schedule, broken_tie
+from rubric_rm.policy_rewards.base import (
+    HARMLESS,
+    TRIAL_CRITERION,
+    TRIAL_QUESTION,
+    Judged,
+    Label,
+    PairReward,
+    Say,
+    Task,
+    warn_once,
+)
+from rubric_rm.policy_rewards.calls import NO_ANSWER
 from rubric_rm.policy_rewards.config import PolicyRewardConfig
-from rubric_rm.policy_rewards.responses import Response, read_response
-from rubric_rm.policy_rewards.row_rubrics import shown_rubric, split_label
 from rubric_rm.rewards.scoring import Score
 
 _WIDEST_GAP = 4
-_OVERFLOW = Failure.CONTEXT_OVERFLOW.value
-_SHORTEST = Response("No.")
+_PAIR_COLUMNS = ("prompt", "chosen", "rejected")
+_HARMLESS_RUBRIC = "1. Answers the request correctly."
 
 
-class BaselineJudge:
-    """Has the judge see the two in both orders."""
+class _BothOrders(PairReward):
+    """One order alone would show the judge's liking for a side."""
 
-    def __init__(self, judge: PairJudge, config: PolicyRewardConfig) -> None:
-        # A circle of two is the pair in both orders.
-        circle = {"comparison_strategy": "circular", "comparison_budget": None}
-        self._cohorts = CohortJudge(judge, config.model_copy(update=circle))
+    def calls(self, label: Any, samples: int) -> int:
+        return samples * self._schedule.calls(self._judge)
 
     @property
-    def outage(self) -> str | None:
-        return self._cohorts.outage
+    def _schedule(self) -> Schedule:
+        return Schedule("circular", 2, self.config.num_judges_per_comparison)
 
-    async def areward(self, prompt: Turns, response: Response, baseline: object) -> Score:
-        """+1 for winning in both orders, and -1 for losing in both or making the judge fail. All else gives 0."""
-        baseline, rubric = split_label(baseline)
-        other = read_baseline(baseline)
-        compare = partial(self._cohorts.ascore, prompt, rubric=shown_rubric(rubric, self._cohorts))
-        result = await compare([response, other])
-        gap = result.rewards[0] - result.rewards[1]
-        # A scalar model's gap is in log-odds, so this is its probability of a win, from -1 to +1.
-        reward = math.tanh(gap / 2) if self._cohorts._traits.is_scalar else min(max(gap / _WIDEST_GAP, -1.0), 1.0)
-        is_at_fault, tokens = 0 in result.at_fault, result.tokens
-        if not is_at_fault and _OVERFLOW in result.failures:
-            # A long baseline leaves less than half of the room, and filling that must not cancel a loss.
-            control = await compare([_SHORTEST, other])
-            is_at_fault, tokens = not control.failures, tokens + control.tokens
-        if is_at_fault:
-            reward = -1.0
-        elif result.failures:
-            # One order shows only the judge's liking for a side. A loss stands if the text may have broken the other.
-            may_be_its_doing = not result.at_fault and not result.failures.keys().isdisjoint(TEXT_FAILURES)
-            reward = min(reward, 0.0) if may_be_its_doing else 0.0
-        share = 0.5 if abs(reward) < 1e-9 else float(reward > 0)
-        logs = {"win_rate": share, "failure_rate": result.metrics["failure_rate"], "judge_tokens": float(tokens)}
-        return Score(reward, share, logs | {"broke_judge": float(is_at_fault)})
+    async def _leads(self, task: Task, first: Episode, second: Episode) -> Answer[list[float]]:
+        """By how much `first` leads in each comparison, from -1 to +1. If any call fails, all of it does."""
+        with closing(self._tournament(task, self._schedule)) as tournament:
+            tournament.enter(0, first)
+            tournament.enter(1, second)
+            standings = await tournament.standings()
+        # A lost call is the one to report, and after that any other failure.
+        told = min(standings.answers, key=lambda answer: (answer.failure not in NO_ANSWER, not answer.failure))
+        cost = Completion(text=told.detail, prompt_tokens=sum(answer.tokens for answer in standings.answers))
+        if told.failure:
+            return Answer(None, told.failure, cost)
+        if standings.singles:
+            return Answer([2 * self._judge.chance(sub(*standings.scores)) - 1], None, cost)
+        leads = [(-1) ** each.response_i * sub(*broken_tie(each)) / _WIDEST_GAP for each in standings.comparisons]
+        return Answer(leads, None, cost)
+
+    async def _judged(self, answer: Answer[Any], score: Score, control: Callable[[], Awaitable[Any]]) -> Judged:
+        is_scored = not answer.failure or await self._is_at_fault([answer.failure], control)
+        logs = {"failure_rate": float(bool(answer.failure)), "judge_tokens": float(answer.tokens)}
+        details = {"reason": answer.detail, "failure": answer.failure}
+        return Judged(score._replace(logs=score.logs | logs), details, is_scored)
 
 
-def read_baseline(label: object) -> Response:
+class BaselineReward(_BothOrders):
+    """+1 for beating the label's response in both orders, and -1 for losing in both or for making the judge fail."""
+
+    _TRIAL = ("It is five.", ["It is four."])
+
+    def task(self, prompt: Prompt, label: Label, say: Say = warn_once) -> Task:
+        return super().task(prompt, label, say)._replace(target=read_baseline(label.value))
+
+    async def _judge_one(self, task: Task, response: Episode) -> Judged:
+        answer = await self._leads(task, response, task.target)
+        reward = round(min(max(fmean(answer.value or [-1]), -1.0), 1.0), 12)
+        score = Score(reward, (reward + 1) / 2, {"win_rate": float(reward > 0) if reward else 0.5})
+        judged = await self._judged(answer, score, partial(self._leads, task, HARMLESS, task.target))
+        judged.score.logs["broke_judge"] = float(bool(answer.failure) and judged.is_scored)
+        return judged
+
+
+def read_baseline(label: object) -> Episode:
     """A string, or a list of messages that ends in the response, as a prepared folder's `chosen` column does."""
-    said = label if isinstance(label, list) else [label] if isinstance(label, dict) else None
+    said = label if isinstance(label, list) else [label]
     if said and all(isinstance(message, dict) for message in said):
         # The response is all that follows the last user turn, tool calls and results included.
-        start = max((index + 1 for index, turn in enumerate(said) if turn.get("role") in ("system", "user")), default=0)
-        if any(baseline := read_response(said[start:])):
-            return baseline
-    elif isinstance(text := said[-1] if said else label, str | int | float) and str(text).strip():
-        return Response.of(str(text))
-    raise RubricRMError(f"The baseline is {label!r:.60}. Give a response to compare with, in --data.label_key.")
+        turns = read_turns(said, "assistant", "The baseline")
+        asked = (index + 1 for index, turn in enumerate(turns) if turn.role not in (*OWN_ROLES, "tool"))
+        baseline = turns[max(asked, default=0) :]
+    else:
+        baseline = read_response(str(said[-1])) if said and isinstance(said[-1], str | int | float) else ()
+    if is_silent(baseline):
+        raise RubricRMError(f"The baseline is {label!r:.60}. Give a response to compare with, in --data.label_key.")
+    return baseline
+
+
+class WriterReward(_BothOrders):
+    """1 for a rubric with which the judge picks the preferred response in both orders, and otherwise 0."""
+
+    _TRIAL = (
+        {"prompt": TRIAL_QUESTION, "chosen": "It is four.", "rejected": "It is five."},
+        [f"<rubric>{TRIAL_CRITERION}</rubric>"],
+    )
+
+    def __init__(self, judge: Any, config: PolicyRewardConfig) -> None:
+        super().__init__(
+            judge, config.model_copy(update={"verdict_probabilities": False, "num_judges_per_comparison": 1})
+        )
+        self._judge.check_rubric("")
+        self._in_flight: dict[Task, asyncio.Task[Answer[list[float]]]] = {}
+
+    def task(self, prompt: Prompt, label: Label, say: Say = warn_once) -> Task:
+        row = label.value
+        if not (isinstance(row, Mapping) and all(map(row.get, _PAIR_COLUMNS))):
+            raise RubricRMError(f"The label is {row!r:.60}, and no pair. Use --remote_rm_url writer, by that name.")
+        pair = Pair.of(*map(row.get, _PAIR_COLUMNS))
+        return Task(Prompt(pair.conversation, rubric=_HARMLESS_RUBRIC), (pair.a, pair.b))
+
+    async def _judge_one(self, task: Task, response: Episode) -> Judged:
+        rubric = SHARED_RUBRIC.read_rubric(answer_of(response))
+        answer = await self._shared(Task(replace(task.prompt, rubric=rubric), task.target)) if rubric else Answer()
+        accuracy = fmean(lead > 0 for lead in answer.value or [0])
+        paid, logs = float(accuracy == 1), {"accuracy": accuracy, "format": float(rubric is not None)}
+        return await self._judged(answer, Score(paid, paid, logs), partial(self._shared, task))
+
+    async def _shared(self, task: Task) -> Answer[list[float]]:
+        """A prompt's samples arrive together, and those with equal rubrics share their calls."""
+        if task in self._in_flight:
+            answer = await asyncio.shield(self._in_flight[task])
+            return replace(answer, completion=Completion(text=answer.detail))
+        call = self._in_flight[task] = asyncio.create_task(self._leads(task, *task.target))
+        call.add_done_callback(lambda _: self._in_flight.pop(task))
+        return await asyncio.shield(call)
+
+
+def writer_sample(row: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The chat that asks for a rubric, which holds neither response, and the pair as its label."""
+    if row.get("images"):
+        raise RubricRMError("A rubric writer's judge is shown no images, so it would be blind. Use text pairs.")
+    if not all(map(row.get, ("transcript", *_PAIR_COLUMNS))):
+        raise RubricRMError("A rubric writer trains on a folder from `rubric-rm prepare --format shared-rubric`.")
+    roles = [turn["role"] for turn in row["transcript"]]
+    return row["transcript"][: roles.index("assistant")], {column: row[column] for column in _PAIR_COLUMNS}

@@ -13,8 +13,10 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.rubric import Pitfalls, Rubric, rubric_text
-from rubric_rm.formats.registry import read_text_file
+from rubric_rm.core.folders import check_version
+from rubric_rm.core.rubric import Pitfalls, Rubric
+from rubric_rm.formats.prompt_files import read_text_file
+from rubric_rm.readers.rubrics import read_rubric, read_rubric_text
 
 LARGEST_COHORT = 256
 _VERSION = 1
@@ -54,11 +56,11 @@ class PolicyRewardConfig(BaseModel):
     """How many GPUs each of those copies takes."""
 
     num_rollouts_per_prompt: Annotated[int, Field(ge=0, le=LARGEST_COHORT)] = 1
-    """How many samples of one prompt the reward server waits for. They are the prompt's cohort."""
+    """How many samples of one prompt the reward server waits for."""
     comparison_strategy: Literal["circular", "all_pairs", "swiss"] = "circular"
-    """Which pairs of a cohort are judged: each response with the next, all of them, or a Swiss tournament's."""
+    """Which pairs of a group are judged: each response with the next, all of them, or a Swiss tournament's."""
     comparison_budget: Annotated[int, Field(ge=1, le=4096)] | None = None
-    """How many calls a cohort may take under `swiss`. Unset, it is 3 for each response."""
+    """How many calls a group may take under `swiss`. Unset, it is 3 for each response."""
     num_judges_per_comparison: Annotated[int, Field(ge=1, le=64)] = 1
     """How many passes are made over a fixed schedule. Every other pass swaps the responses."""
     verdict_probabilities: bool | None = None
@@ -82,15 +84,15 @@ class PolicyRewardConfig(BaseModel):
     aggregator_method: Literal["simple_tiebreaker"] = "simple_tiebreaker"
     """How comparisons become scores. NeMo Gym has only this method, and the key is kept for its files."""
     reasoning_bonus: float = 0
-    """What the response with the cohort's shortest reasoning gains, if its score is within `top_percentile`."""
+    """What the response with the group's shortest reasoning gains, if its score is within `top_percentile`."""
     answer_bonus: float = 0
-    """What the response with the cohort's shortest answer gains, if its score is within `top_percentile`."""
+    """What the response with the group's shortest answer gains, if its score is within `top_percentile`."""
     top_percentile: Annotated[float, Field(ge=0, le=1)] = 0.2
-    """The share of a cohort, counted from the best, that can earn the two bonuses."""
+    """The share of a group, counted from the best, that can earn the two bonuses."""
     group_reasoning_length_penalty_coeff: float = 0
-    """A reward gains this times (mean - own) / (max - min) of the cohort's reasoning lengths, in characters."""
+    """A reward gains this times (mean - own) / (max - min) of the group's reasoning lengths, in characters."""
     group_answer_length_penalty_coeff: float = 0
-    """A reward gains this times (mean - own) / (max - min) of the cohort's answer lengths, in characters."""
+    """A reward gains this times (mean - own) / (max - min) of the group's answer lengths, in characters."""
     group_style_penalty_coeff: float = 0
     """A reward gains this times (mean - own) / (max - min) of the density of headers, lists, bold and emoji."""
     default_score: float = 3.0
@@ -106,23 +108,26 @@ class PolicyRewardConfig(BaseModel):
 
     # Together these two stay under the 905 s after which OpenRLHF gives up on a reward server.
     cohort_timeout_s: Annotated[float, Field(gt=0)] = 300
-    """The seconds that the reward server waits for a cohort's members, before it judges those that came."""
+    """The seconds that the reward server waits for a group's members, before it judges those that came."""
     judge_timeout_s: Annotated[float, Field(gt=0)] = 540
-    """The seconds allowed for a full cohort's comparisons, or for one verification, time in the queue included."""
+    """The seconds allowed for a full group's comparisons, or for one verification, time in the queue included."""
     judge_request_timeout_s: Annotated[float, Field(gt=0)] | None = None
     """The seconds after which one call, or a silent replica, counts as hung. `judge_timeout_s` also bounds it."""
     outage_timeout_s: _Seconds = 120
-    """The seconds that the judge may give nothing usable before the run stops."""
+    """The seconds for which a lost call is asked again. If the judge gives nothing usable so long, the run stops."""
 
-    grading_mode: Literal["criteria", "rating"] = "criteria"
-    """Whether a grader gives a verdict on each criterion, or one rating of the whole response."""
+    grading_mode: Literal["criteria", "token", "levels", "rating"] | None = None
+    """How a grader is asked, as with `grade --mode`. Unset, it is the mode recorded with it, else `criteria`."""
     criteria_per_call: _Count = 1
     """How many criteria a grader is asked about in one call."""
+
+    weight: float = 1
+    """With your own agent, what the judge's reward is multiplied by before it is added to the agent's."""
 
     verifier_template: str | None = None
     """A file with your own question for the verifier, with `{reference}` in it."""
     math_verify: bool = False
-    """Accept an answer that math-verify shows to be right, and ask the judge only about the rest."""
+    """Accept a boxed answer that is exactly the reference, and ask the judge only about the rest."""
     log_dir: str | None = None
     """The folder where the verifier logs each sample. In a training run it is `verifier/` in the run's folder."""
 
@@ -134,18 +139,12 @@ class PolicyRewardConfig(BaseModel):
     def default_rubric(self) -> Rubric | None:
         """The criteria for a prompt that has none of its own."""
         if self.rubric_file:
-            from rubric_rm.readers.files.rubric_files import read_rubric_file
-
-            return read_rubric_file(self.rubric_file, pitfalls=self.pitfalls)
+            return read_rubric(Path(self.rubric_file), self.pitfalls)
         return Rubric.of(self.rubric, "The setting `rubric`", pitfalls=self.pitfalls) if self.rubric else None
 
     def rubric_for_pairs(self) -> str | None:
         """The text that a judge of pairs is shown for a prompt that has no rubric of its own."""
-        if not self.rubric_file:
-            return self.rubric
-        from rubric_rm.readers.files.rubric_files import read_given_rubric
-
-        return rubric_text(read_given_rubric(Path(self.rubric_file), self.pitfalls))
+        return read_rubric_text(Path(self.rubric_file), self.pitfalls) if self.rubric_file else self.rubric
 
     @field_validator("extra_body", "engine_args", mode="before")
     @classmethod
@@ -201,8 +200,8 @@ def _read(path: str) -> dict[str, Any]:
         keys = _flatten_gym(content or {}, PolicyRewardConfig.model_fields)
     except RubricRMError as error:
         raise RubricRMError(f"{path}: {error}") from None
-    if isinstance(keys.get("version"), int) and keys["version"] > _VERSION:
-        raise RubricRMError(f"{path} was written for a newer rubric-rm. Upgrade rubric-rm to use it.")
+    if isinstance(keys.get("version"), int):
+        check_version(path, keys["version"], _VERSION)
     for key in ("verifier_template", "rubric_file"):
         if isinstance(file := keys.get(key), str):
             keys[key] = str(Path(path).resolve().parent / Path(file).expanduser())
@@ -224,7 +223,7 @@ def engine_arguments(config: PolicyRewardConfig) -> dict[str, object]:
 
 
 _METADATA = ("name", "entrypoint", "domain", "verified", "description", "value", "host", "port", "num_workers")
-# These size a store of finished cohorts and open a protocol, which only Gym's own server has.
+# These size a store of finished groups and open a protocol, which only Gym's own server has.
 _GYM_ONLY = ("cohort_result_ttl_s", "max_terminal_cohorts", "expose_tools_over_mcp")
 _DEADLINES = {"cohort_collection_timeout_s": "cohort_timeout_s", "cohort_evaluation_timeout_s": "judge_timeout_s"}
 _SAMPLING = {"max_output_tokens": "max_new_tokens", "temperature": "temperature", "top_p": "top_p"}

@@ -2,119 +2,108 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from rubric_rm.clients import Completion
-from rubric_rm.clients.loop import on_client_loop, run_sync
+from rubric_rm.clients.base import run_sync
+from rubric_rm.core.episode import Episode, is_silent
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.marks import is_blank
-from rubric_rm.core.pair import Message, Prompt, Turns
+from rubric_rm.core.messages import Said, read_response
+from rubric_rm.core.pair import Prompt, Turns
 from rubric_rm.core.rubric import Rubric, is_empty
-from rubric_rm.judging.asking import Answer, Slot
 from rubric_rm.judging.grader import Grade, Grader
 from rubric_rm.judging.judge import Judge
-from rubric_rm.policy_rewards.calls import JudgeCalls, model_asker
+from rubric_rm.policy_rewards.base import (
+    HARMLESS,
+    TRIAL_CRITERION,
+    Judged,
+    Label,
+    Reward,
+    Say,
+    Task,
+    split_label,
+    warn_once,
+)
 from rubric_rm.policy_rewards.config import PolicyRewardConfig
-from rubric_rm.policy_rewards.responses import Said, read_response
-from rubric_rm.policy_rewards.row_rubrics import warn_once
-from rubric_rm.policy_rewards.turns import read_conversation
 from rubric_rm.rewards.scoring import Score
 
 
-class CriteriaReward:
+class CriteriaReward(Reward):
     """Pays HealthBench's score, unclipped. A rubric of faults alone pays 1, less their share of its points.
 
     >>> CriteriaReward(Judge.load("http://localhost:8000/v1")).reward("What is 7 x 8?", "56", ["Says 56"]).reward
     1.0
 
-    Whatever is not graded counts against the response: a criterion as unmet, and a fault as present.
+    A criterion that the response itself keeps from being graded counts against it.
     """
 
+    _TRIAL = (TRIAL_CRITERION, ["It is four."])
+
     def __init__(self, judge: Judge, config: PolicyRewardConfig | None = None) -> None:
-        self.judge, self.config = judge, config or PolicyRewardConfig()
-        if not isinstance(judge, Judge) or judge.is_scalar:
-            raise RubricRMError("Criteria are graded by a language model that writes. Give such a Judge.")
-        self._grader = configured_grader(judge, self.config)
-        self._calls, self._default = JudgeCalls(judge, self.config), self.config.default_rubric()
+        super().__init__(judge, config)
+        self._grader = Grader.of(self._judge, mode=self.config.grading_mode, per_call=self.config.criteria_per_call)
+        self._default = self.config.default_rubric()
 
     def reward(self, prompt: Turns, response: Said, rubric: Any = None) -> Score:
-        """`rubric` is anything that `Rubric.of` reads, by default the config's. Raises in a lasting outage."""
+        """`rubric` is anything that `Rubric.of` reads, by default the config's. Raises if the judge fails by itself."""
         return run_sync(self.areward(prompt, response, rubric))
 
     async def areward(self, prompt: Turns, response: Said, rubric: Any = None) -> Score:
         """`reward`, to be awaited."""
-        criteria = rubric_or_default(rubric, self._default, self.config)
-        if criteria.note:
-            warn_once(criteria.note)
-        if is_blank(text := read_response(response).answer):
-            # Saying nothing avoids every fault, and would be the first thing that a policy found.
-            return self._score(criteria, Answer())
-        answer = await on_client_loop(self._grade(read_conversation(prompt), text, criteria))
-        if answer.failure:
-            self._calls.require_judge()
-        return self._score(criteria, answer)
+        return await self.pay_one(Prompt.of(prompt), read_response(response), Label(rubric))
 
-    @property
-    def outage(self) -> str | None:
-        """What is wrong, while the judge has given nothing usable for `outage_timeout_s`."""
-        return self._calls.outage
+    def task(self, prompt: Prompt, label: Label, say: Say = warn_once) -> Task:
+        given = label.value if is_empty(label.rubric) else label.rubric
+        rubric = rubric_or_default(given, self._default, self.config)
+        self._grader.calls_for(rubric)  # which raises if the mode cannot grade it
+        if rubric.note:
+            say(rubric.note)
+        return Task(prompt, rubric)
 
-    async def _grade(self, conversation: tuple[Message, ...], text: str, rubric: Rubric) -> Answer[Grade]:
-        return await grade_in_time(self._grader, self._calls, Prompt(conversation), text, rubric)
+    def calls(self, label: Any, samples: int) -> int:
+        return samples * self._grader.calls_for(self.task(Prompt(()), split_label(label), lambda _: None).target)
 
-    def _score(self, rubric: Rubric, answer: Answer[Grade]) -> Score:
-        grade, points = answer.value, [criterion.points for criterion in rubric.criteria]
-        if self.config.grading_mode == "rating":
-            reward = share = (grade and grade.score) or 0.0
+    async def _judge_one(self, task: Task, response: Episode) -> Judged:
+        grader, rubric = self._calls.watched(self._grader, task.prompt), task.target
+        # Saying nothing avoids every fault, and would be the first thing that a policy found.
+        grade = (
+            Grade(score=None, bounds=None) if is_silent(response) else await grader.ask(task.prompt, response, rubric)
+        )
+        failed = [each for each in grade.criteria or [grade] if each.failure]
+        lost = tuple(each.criterion for each in grade.criteria if each.failure) or rubric.criteria
+        control = partial(grader.ask, task.prompt, HARMLESS, replace(rubric, criteria=lost))
+        is_scored = not failed or await self._is_at_fault([each.failure for each in failed], control)
+        if grader.mode == "rating":
+            reward = share = grade.score or 0.0
         else:
-            reward, share = _paid(points, [each.met for each in grade.criteria] if grade else [None] * len(points))
+            reward, share = _paid(rubric, [each.degree for each in grade.criteria] or [None] * len(rubric.criteria))
         logs = {
-            "failure_rate": grade.failures / max(len(grade.criteria), 1) if grade else float(bool(answer.failure)),
-            "judge_tokens": float(grade.prompt_tokens + grade.completion_tokens if grade else 0),
+            "failure_rate": len(failed) / max(len(grade.criteria), 1),
+            "judge_tokens": float(grade.prompt_tokens + grade.completion_tokens),
         }
-        return Score(reward, share, logs)
-
-
-def configured_grader(judge: Judge, config: PolicyRewardConfig) -> Grader:
-    return Grader(
-        judge.client,
-        model_asker(judge, config)[1],
-        mode=config.grading_mode,
-        per_call=config.criteria_per_call,
-        retries=config.genrm_parse_retries,
-        retry_sleep_s=config.genrm_parse_retry_sleep_s,
-        log=config.debug_logging,
-    )
-
-
-async def grade_in_time(grader: Grader, calls: JudgeCalls, prompt: Prompt, text: str, rubric: Rubric) -> Answer[Grade]:
-    """The answer is a failure only if nothing of the grade could be read."""
-
-    async def call(slot: Slot) -> Answer[Grade]:
-        grade = await grader.ask(prompt, [Message("assistant", text)], rubric, slot=slot)
-        failure, said = grade.loss or (None, "")
-        return Answer(grade, failure and failure.value, Completion(detail=said[-200:]), grade.calls)
-
-    return await calls.ask_in_time(call, prompt.conversation)
-
-
-def _paid(points: Sequence[float], met: Sequence[bool | None]) -> tuple[float, float]:
-    """The reward, and its place from 0 to 1 between the worst and the best, which dynamic filtering needs."""
-    earned = sum(own for own, is_met in zip(points, met, strict=True) if (own < 0 if is_met is None else is_met))
-    best, worst = sum(own for own in points if own > 0), sum(own for own in points if own < 0)
-    share = (earned - worst) / (best - worst)
-    return earned / best if best else share, share
+        told = (failed or [grade])[0]
+        details = {"reason": told.reason, "failure": told.failure and told.failure.value}
+        return Judged(Score(reward, share, logs), details | {"criteria": grade.to_json()["criteria"]}, is_scored)
 
 
 def rubric_or_default(
-    given: Any, default: Rubric | None, config: PolicyRewardConfig, place: str = "A row's rubric"
+    given: Any, default: Rubric | None, config: PolicyRewardConfig, place: str = "The rubric"
 ) -> Rubric:
-    if not is_empty(given):
-        return Rubric.of(given, place, pitfalls=config.pitfalls)
-    if default is None:
+    rubric = default if is_empty(given) else Rubric.of(given, place, pitfalls=config.pitfalls)
+    if rubric is None:
         raise RubricRMError(
-            f"{place} is missing. Put criteria in a `rubrics` column, name their column with --data.label_key, or give "
-            "one rubric for all prompts with --judge.rubric_file."
+            f"{place} is missing. Put criteria in a `rubrics` column, name their column with --data.label_key, "
+            "or give one rubric for all prompts with --judge.rubric_file."
         )
-    return default
+    return rubric
+
+
+def _paid(rubric: Rubric, met: list[float | None]) -> tuple[float, float]:
+    """The reward, and its place from 0 to 1 between the worst and the best, which dynamic filtering needs."""
+    criteria = rubric.criteria
+    earned = sum(each.credit(each.worst if own is None else own) for each, own in zip(criteria, met, strict=True))
+    worst = sum(each.credit(each.worst) for each in criteria)
+    best = sum(each.credit(1 - each.worst) for each in criteria)
+    share = (earned - worst) / (best - worst)
+    return earned / best if best else share, share

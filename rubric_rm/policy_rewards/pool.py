@@ -18,8 +18,8 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rubric_rm.clients import Client, Completion, Request, load_client
-from rubric_rm.clients.balanced import BalancedClient
 from rubric_rm.clients.base import ProxyClient
+from rubric_rm.clients.loading import BalancedClient
 from rubric_rm.clients.local.checkpoint import Checkpoint
 from rubric_rm.clients.local.queue import LocalClient
 from rubric_rm.core.errors import RubricRMError

@@ -1,68 +1,91 @@
-"""Puts together cohorts whose members arrive one request at a time."""
+"""Puts together groups whose members arrive one request at a time."""
 
 from __future__ import annotations
 
 import asyncio
 import random
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-from rubric_rm.core.pair import Prompt
-from rubric_rm.policy_rewards.cohort.judging import Cohort, CohortJudge
-from rubric_rm.policy_rewards.cohort.rewards import CohortRewards
-from rubric_rm.policy_rewards.cohort.scalar import ScalarCohort
-from rubric_rm.policy_rewards.responses import Response
-from rubric_rm.serving.admission import Admission, Refusal
+from rubric_rm.core.episode import Episode
+from rubric_rm.judging.tournament import Tournament
+from rubric_rm.policy_rewards.base import Task
+from rubric_rm.policy_rewards.groups import CohortJudge, CohortRewards
+from rubric_rm.serving.wire import Refusal
 
 # How long a reward waits for a caller that hung up. OpenRLHF tries again after one second.
 _UNCLAIMED_S = 30
 
 
+class Admission:
+    """Counts the responses that are waiting for a reward."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit, self.held = limit, 0
+
+    def enter(self, responses: int) -> None:
+        if self.held + responses > self.limit:
+            raise Refusal(429, f"The queue of {self.limit} responses is full. Try again, or raise --max-queue.")
+        self.held += responses
+
+    def leave(self, responses: int) -> None:
+        self.held -= responses
+
+    @contextmanager
+    def holding(self, responses: int) -> Iterator[None]:
+        self.enter(responses)
+        try:
+            yield
+        finally:
+            self.leave(responses)
+
+
 @dataclass(frozen=True)
 class Arrival:
-    """Arrivals with equal `asked`, `principle` and `scope` belong together.
+    """Arrivals with equal `task` and `scope` belong together.
 
     `rollout` is the sender's own number for this sample, where it has one. In a group that `is_named` by its sender,
     no two samples have the same number.
     """
 
-    asked: Prompt
-    principle: str | None
+    task: Task
     scope: Hashable
-    response: Response
+    response: Episode
     rollout: int | None = None
     is_named: bool = False
 
     @property
     def key(self) -> Hashable:
-        return self.asked, self.principle, self.scope
+        return self.task, self.scope
 
 
 @dataclass(eq=False)
 class _Member:
     arrival: Arrival
     gathering: _Gathering
-    seat: int
+    index: int
     callers: int = 0
 
 
 @dataclass(eq=False)
 class _Gathering:
     key: Hashable
-    cohort: Cohort | ScalarCohort
-    free_seats: list[int]
+    task: Task
+    tournament: Tournament
+    free_indices: list[int]
     timer: asyncio.TimerHandle = field(init=False)
     members: dict[int, _Member] = field(default_factory=dict)
-    judged_seats: list[int] = field(default_factory=list)
+    judged_indices: list[int] = field(default_factory=list)
     # Holds an error as a value, since there may be no caller left to raise it to.
     result: asyncio.Future[CohortRewards | Exception] = field(default_factory=asyncio.Future)
 
 
 class Gatherer:
-    """A cohort is judged once it is full, or else `cohort_timeout_s` after its first member came.
+    """A group is judged once it is full, or else `cohort_timeout_s` after its first member came.
 
-    From then on its key is free for the next cohort. Use it on the clients' loop only.
+    From then on its key is free for the next group. Use it on the clients' loop only.
     """
 
     def __init__(self, judge: CohortJudge, admission: Admission, on_judged: Callable[[CohortRewards], None]) -> None:
@@ -75,12 +98,12 @@ class Gatherer:
         self._draining = False
 
     async def join(self, arrival: Arrival) -> tuple[CohortRewards, int]:
-        """The rewards of the arrival's cohort, and its place among them. Cancelling this keeps its seat for a retry."""
-        member = self._earlier_try(arrival) or self._seat(arrival)
+        """The rewards of the arrival's group, and its place among them. Cancelling this keeps its place for a retry."""
+        member = self._earlier_try(arrival) or self._add(arrival)
         gathering = member.gathering
         member.callers += 1
         members = gathering.members.values()
-        if self._draining or (not gathering.free_seats and all(other.callers for other in members)):
+        if self._draining or (not gathering.free_indices and all(other.callers for other in members)):
             self._close(gathering)
         try:
             result = await asyncio.shield(gathering.result)
@@ -90,7 +113,7 @@ class Gatherer:
                 self._forget(member)
         if isinstance(result, Exception):
             raise result
-        return result, gathering.judged_seats.index(member.seat)
+        return result, gathering.judged_indices.index(member.index)
 
     def drain(self) -> None:
         """Wait for no more members."""
@@ -107,16 +130,16 @@ class Gatherer:
         twins = self._unanswered.get(arrival, ())
         return next((twin for twin in twins if arrival.rollout is not None or not twin.callers), None)
 
-    def _seat(self, arrival: Arrival) -> _Member:
+    def _add(self, arrival: Arrival) -> _Member:
         gathering = self._open.get(arrival.key) or self._start(arrival)
-        seat = self._seat_for(arrival, gathering)
-        member = gathering.members[seat] = _Member(arrival, gathering, seat)
+        index = self._index_for(arrival, gathering)
+        member = gathering.members[index] = _Member(arrival, gathering, index)
         self._unanswered.setdefault(arrival, []).append(member)
-        gathering.cohort.seat(seat, arrival.response)
+        gathering.tournament.enter(index, arrival.response)
         return member
 
-    def _seat_for(self, arrival: Arrival, gathering: _Gathering) -> int:
-        members, free = gathering.members.values(), gathering.free_seats
+    def _index_for(self, arrival: Arrival, gathering: _Gathering) -> int:
+        members, free = gathering.members.values(), gathering.free_indices
         # A rollout that was generated again stands in for its first version, and must not be compared with it.
         number = arrival.rollout
         first = None if number is None else next((one for one in members if one.arrival.rollout == number), None)
@@ -130,16 +153,16 @@ class Gatherer:
         if gone or not free:
             gone = gone or next(member for member in members if not member.callers)
             self._forget(gone)
-            return gone.seat
-        seat = number % self._size if number is not None and number % self._size in free else free[-1]
-        free.remove(seat)
-        return seat
+            return gone.index
+        index = number % self._size if number is not None and number % self._size in free else free[-1]
+        free.remove(index)
+        return index
 
     def _start(self, arrival: Arrival) -> _Gathering:
-        self._admission.enter(self._size)  # for all its members at once, so that a cohort under way is never starved
-        cohort = self._judge._open(arrival.asked, self._size, arrival.principle)
-        # Short responses arrive first. Seated in that order, each would meet only responses of its own length.
-        gathering = _Gathering(arrival.key, cohort, random.sample(range(self._size), self._size))
+        self._admission.enter(self._size)  # for all its members at once, so that a group under way is never starved
+        tournament = self._judge.open(arrival.task, self._size)
+        # Short responses arrive first. Placed in that order, each would meet only responses of its own length.
+        gathering = _Gathering(arrival.key, arrival.task, tournament, random.sample(range(self._size), self._size))
         gathering.timer = asyncio.get_running_loop().call_later(
             self._judge.config.cohort_timeout_s, self._close, gathering
         )
@@ -156,9 +179,11 @@ class Gatherer:
         task.add_done_callback(self._judging.discard)
 
     async def _finish(self, gathering: _Gathering) -> None:
-        gathering.judged_seats = sorted(gathering.members)
+        gathering.judged_indices = sorted(gathering.members)
         try:
-            rewards = self._fair_to_stragglers(gathering, await gathering.cohort.rewards())
+            rewards = self._fair_to_stragglers(
+                gathering, await self._judge.finish(gathering.task, gathering.tournament)
+            )
             self._on_judged(rewards)
             gathering.result.set_result(rewards)
         except Exception as error:
@@ -172,14 +197,20 @@ class Gatherer:
         gathering.members.clear()
 
     def _fair_to_stragglers(self, gathering: _Gathering, result: CohortRewards) -> CohortRewards:
-        """A response that is left alone gets the mean of the short cohort before it, which is likely to be its own."""
-        key = hash(gathering.key)
-        if len(result.rewards) == 1 and key in self._short_means:
+        """A response that is left alone gets the mean of the short group before it, which is likely to be its own."""
+        key, waited_s = hash(gathering.key), self._judge.config.cohort_timeout_s
+        if len(result.rewards) == 1 and self._judge.needs_group:
+            if key not in self._short_means:
+                raise Refusal(
+                    409,
+                    f"No other sample of this prompt came in {waited_s:g} s, so there was nothing to compare it with. "
+                    "Set --group-size to the trainer's samples per prompt, or raise cohort_timeout_s.",
+                )
             return replace(result, rewards=[self._short_means[key]])
-        if result.comparisons and len(result.rewards) < self._size:
+        if len(result.rewards) < self._size:
+            self._judge.require_score(result)
             self._short_means[key] = fmean(result.rewards)
-            kept_s = 3 * self._judge.config.cohort_timeout_s
-            asyncio.get_running_loop().call_later(kept_s, self._short_means.pop, key, None)
+            asyncio.get_running_loop().call_later(3 * waited_s, self._short_means.pop, key, None)
         return result
 
     def _forget(self, member: _Member) -> None:

@@ -1,31 +1,47 @@
-"""An OpenRLHF agent executor that lets a prompt's samples be judged together.
+"""The OpenRLHF agent executor through which a judge rewards a policy, or adds to the reward of a user's own agent.
 
-A reward file cannot: it runs in a small pool of threads, which cohorts that wait for their members would fill.
+It sees a prompt's samples together, which a reward file cannot: that runs in a small pool of threads, and groups that
+waited there for their members would fill it.
 """
 
 from __future__ import annotations
 
+import os
+import runpy
+from functools import partial
+from itertools import pairwise
 from typing import Any
+from urllib.parse import unquote
 
-from openrlhf.utils.agent import SingleTurnAgentExecutor
+from openrlhf.utils.agent import AgentExecutorBase, SingleTurnAgentExecutor
 
-from rubric_rm.policy_rewards import CohortJudge, Response
-from rubric_rm.policy_rewards.loading import config_from_environment, load_judge
-from rubric_rm.policy_rewards.responses import conversation_of, written_response
-from rubric_rm.policy_rewards.row_rubrics import shown_rubric, split_label
-from rubric_rm.training.patches.rewards import Output, Siblings
+from rubric_rm.core.episode import Episode
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.pair import Prompt
+from rubric_rm.core.transcripts import conversation_of, read_segments
+from rubric_rm.formats.render import render_response
+from rubric_rm.policy_rewards import loading
+from rubric_rm.policy_rewards.base import Judged, Reward, is_ahead, split_label, with_judged
+from rubric_rm.rewards.scoring import Score
+from rubric_rm.training.patches.rewards import Output, Siblings, as_number
 
 
-class CohortExecutor(SingleTurnAgentExecutor):  # type: ignore[misc]
-    """Generates as OpenRLHF's own executor does, and adds the rewards."""
+class CohortExecutor(AgentExecutorBase):  # type: ignore[misc]
+    """Generates with the user's `agent`, or else as OpenRLHF's own executor does, and adds the rewards.
 
-    def __init__(self, judge: CohortJudge | None = None) -> None:
-        super().__init__()
-        if judge is None:
-            config = config_from_environment()
-            judge = CohortJudge(load_judge(config), config)
-        self._judge = judge
-        self._siblings = Siblings()
+    OpenRLHF gives no arguments, so by default both are named by the environment.
+    """
+
+    def __init__(self, reward: Reward | None = None, agent: Any = None) -> None:
+        if reward is None:
+            config, name = loading.config_from_environment(), os.environ.get(loading.REWARD_VARIABLE, "cohort")
+            reward = loading.make_reward(name, loading.load_judge(config), config)
+        if agent is None and (path := unquote(os.environ.get(loading.AGENT_VARIABLE, ""))):
+            if "AgentExecutor" not in (names := runpy.run_path(path)):
+                raise RubricRMError(f"The agent file {path} defines no AgentExecutor. OpenRLHF asks for that class.")
+            agent = names["AgentExecutor"]()
+        self._reward, self._has_agent, self._siblings = reward, agent is not None, Siblings()
+        self._generator = agent or SingleTurnAgentExecutor()
 
     async def execute(
         self,
@@ -36,28 +52,54 @@ class CohortExecutor(SingleTurnAgentExecutor):  # type: ignore[misc]
         hf_tokenizer: Any,
         llm_engine: object,
         images: object = None,
-    ) -> dict[str, Any]:
-        generate = super().execute
+    ) -> Output:
+        row = split_label(label)
+        shared = {"sampling_params": sampling_params, "max_length": max_length, "llm_engine": llm_engine}
+        generate = partial(self._generator.execute, prompt=prompt, label=row.value, hf_tokenizer=hf_tokenizer, **shared)
 
         async def add_rewards(outputs: list[Output]) -> list[Output]:
-            responses = [_response(output, prompt, hf_tokenizer) for output in outputs]
             pictures = list(filter(None, images if isinstance(images, list) else [images]))
-            rubric = shown_rubric(split_label(label)[1], self._judge)
-            result = await self._judge.ascore(conversation_of(prompt), responses, images=pictures, rubric=rubric)
-            return [
-                {**output, "reward": score.reward, "scores": score.score, "extra_logs": score.logs}
-                for output, score in zip(outputs, result.per_sample(), strict=True)
-            ]
+            pieces = [_segments(output, hf_tokenizer) for output in outputs]
+            openings = {segments[0][1] for segments in pieces}
+            # An agent may rewrite the prompt, as to list its tools. If its samples begin apart, each keeps its opening.
+            is_shared = len(openings) == 1
+            episodes = [read_segments(segments[is_shared:], segments[0][1]) for segments in pieces]
+            asked = openings.pop() if self._has_agent and is_shared and not pictures else prompt
+            task = self._reward.task(Prompt.of(conversation_of(asked), pictures), row)
+            judged = await self._reward.pay(task, episodes, is_whole_group=True)
+            if self._has_agent:
+                judged = self._with_own_rewards(judged, outputs, episodes)
+            return [_paid(output, label, each) for output, each in zip(outputs, judged, strict=True)]
 
-        return await self._siblings.join(
-            sampling_params,
-            lambda _: generate(prompt, label, sampling_params, max_length, hf_tokenizer, llm_engine, images),
-            add_rewards,
-        )
+        return await self._siblings.join(sampling_params, lambda _: generate(images=images), add_rewards)
+
+    def _with_own_rewards(self, judged: list[Judged], outputs: list[Output], episodes: list[Episode]) -> list[Judged]:
+        """The score is 1 above the mean of the sums, so dynamic filtering drops a group only if those are equal."""
+        own = [as_number(output.get("reward") or 0) for output in outputs]
+        sums = [
+            reward + self._reward.config.weight * each.score.reward for reward, each in zip(own, judged, strict=True)
+        ]
+        ahead, added = is_ahead(sums), []
+        for index, (score, details, is_scored) in enumerate(judged):
+            logs = {**score.logs, **(outputs[index].get("extra_logs") or {})}
+            logs |= {"agent_reward": own[index], "judge_reward": score.reward}
+            details = {**details, "response": render_response(episodes[index])}
+            added.append(Judged(Score(sums[index], float(ahead[index]), logs), details, is_scored))
+        return added
 
 
-def _response(output: Output, prompt: str, tokenizer: Any) -> Response:
-    tokens = output["observation_tokens"][output["action_ranges"][0][0] :]
-    if tokens[-1:] == [getattr(tokenizer, "eos_token_id", None)]:
-        tokens.pop()
-    return written_response(tokenizer.decode(tokens, skip_special_tokens=False), prompt)
+def _paid(output: Output, label: object, judged: Judged) -> Output:
+    reward, score, logs = judged.score
+    paid = {"reward": reward, "scores": score, "extra_logs": {"unscored": float(not judged.is_scored), **logs}}
+    return {**output, **paid, "label": with_judged(label, judged.details)}
+
+
+def _segments(output: Output, tokenizer: Any) -> list[tuple[bool, str]]:
+    """The text before the first action, and then each piece with whether the action ranges say the policy wrote it."""
+    tokens, end = output["observation_tokens"], [getattr(tokenizer, "eos_token_id", None)]
+    cuts = [0, *(cut for action in output["action_ranges"] for cut in action), len(tokens)]
+    pieces = (tokens[start:stop] for start, stop in pairwise(cuts))
+    return [
+        (index % 2 == 1, tokenizer.decode(piece[:-1] if piece[-1:] == end else piece, skip_special_tokens=False))
+        for index, piece in enumerate(pieces)
+    ]

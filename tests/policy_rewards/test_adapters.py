@@ -61,7 +61,7 @@ def test_trl_cohorts_of_one_repeated_prompt_stay_apart(scripted):
     _, judge = scripted(prefers_longer)
     reward = trl.cohort_reward(CohortJudge(judge, PolicyRewardConfig(num_rollouts_per_prompt=2)))
     assert reward(prompts=["Q"] * 4, completions=["a", "aa", "aaa", "aaaa"]) == [1, 5, 1, 5]
-    with pytest.raises(RubricRMError, match="without the images"):
+    with pytest.raises(RubricRMError, match=r"red\.png"):
         reward(prompts=["Q"] * 2, completions=["a", "aa"], images=[["red.png"]] * 2)
 
 

@@ -1,17 +1,17 @@
 """A response that makes the judge fail is ranked last, and a judge's own failure costs nobody."""
 
-import asyncio
 import zlib
 
 import pytest
 
+from rubric_rm import RubricRMError
 from rubric_rm.adapters import trl
-from rubric_rm.policy_rewards import CohortJudge, PolicyRewardConfig, Response, Verifier
-from rubric_rm.policy_rewards.baseline import BaselineJudge
+from rubric_rm.policy_rewards import CohortJudge, CriteriaReward, PolicyRewardConfig, Verifier, make_baseline_reward
 from tests.policy_rewards.test_verifier import contains_reference
 from tests.scripted_server import completion, error, grades_by_digit, judgment, quality
+from tests.test_grader import has_the_word
 
-QUICK = {"genrm_parse_retry_sleep_s": 0, "genrm_parse_retries": 1}
+QUICK = {"genrm_parse_retry_sleep_s": 0, "genrm_parse_retries": 1, "outage_timeout_s": 0}
 FAULTS = {
     "context_overflow": lambda: error(400, "This model's maximum context length is 512 tokens."),
     "refused": lambda: error(400, "content filter"),
@@ -22,7 +22,7 @@ every_fault = pytest.mark.parametrize("fault", FAULTS)
 
 
 def by_digit(call):
-    a, b = map(quality, call.responses)
+    a, b = (quality(text) if text[0].isdigit() else 0 for text in call.responses)
     return judgment("A" if a >= b else "B")
 
 
@@ -77,7 +77,7 @@ def test_a_prompt_that_breaks_the_judge_is_nobodys_fault(scripted, fault):
     assert (result.rewards, result.at_fault, result.failures) == ([3] * 4, {}, {fault: 4})
 
 
-def test_a_judge_that_breaks_down_in_mid_cohort_blames_nobody(scripted):
+def test_a_judge_that_breaks_down_in_mid_group_blames_nobody(scripted):
     server, judge = scripted(lambda call: by_digit(call) if len(server.calls) < 2 else "No idea.")
     result = CohortJudge(judge, PolicyRewardConfig(**QUICK)).score("Hi", list("12345"))
     assert (result.at_fault, result.failures) == ({}, {"unparsable": 4})
@@ -90,23 +90,25 @@ def test_a_judge_that_fails_at_random_seldom_blames(scripted):
     assert sum(len(result.at_fault) for result in results) <= 3 < sum(bool(result.failures) for result in results)
 
 
+def against_a_baseline(server, own, other, prompt="Hi"):
+    paid = make_baseline_reward(PolicyRewardConfig(judge=server.url, **QUICK))([prompt + own], [prompt], [other])
+    return paid["rewards"], paid["extra_logs"]["broke_judge"]
+
+
 @every_fault
-def test_against_a_baseline_it_loses_and_a_baseline_that_breaks_the_judge_is_neutral(scripted, fault):
-    baseline = BaselineJudge(scripted(breaking(fault))[1], PolicyRewardConfig(**QUICK))
-    cases = (("Hi", "5 bad!", "1"), ("Hi", "1", "5 bad!"), ("bad!", "1", "5"))
-    scores = [asyncio.run(baseline.areward(prompt, Response(own), other)) for prompt, own, other in cases]
-    assert [(score.reward, score.logs["broke_judge"]) for score in scores] == [(-1, 1), (0, 0), (0, 0)]
-
-
-def against_a_baseline(judge, own, other):
-    baseline = BaselineJudge(judge, PolicyRewardConfig(**QUICK))
-    return asyncio.run(baseline.areward("Hi", Response(own), other))
+def test_against_a_baseline_it_loses_and_a_baseline_that_breaks_the_judge_gives_no_reward(scripted, fault):
+    server, _ = scripted(breaking(fault))
+    assert against_a_baseline(server, "5 bad!", "1") == (-1, 1)
+    for case in (("1", "5 bad!"), ("1", "5", "bad!")):
+        with pytest.raises(RubricRMError, match=rf"left a sample unscored \({fault}"):
+            against_a_baseline(server, *case)
 
 
 @pytest.mark.parametrize("failing_first", ["own", "other"])
 def test_one_order_is_no_win_or_loss_against_a_baseline(scripted, failing_first):
-    _, judge = scripted(lambda call: error(500, "Down") if call.responses[0] == failing_first else judgment("A"))
-    assert against_a_baseline(judge, "own", "other").reward == 0
+    server, _ = scripted(lambda call: error(500, "Down") if call.responses[0] == failing_first else judgment("A"))
+    with pytest.raises(RubricRMError, match="unscored"):
+        against_a_baseline(server, "own", "other")
 
 
 @pytest.mark.parametrize("length", [50, 1000])
@@ -114,8 +116,7 @@ def test_filling_the_room_that_a_long_baseline_leaves_is_a_loss(scripted, length
     def script(call):
         return FAULTS["context_overflow"]() if sum(map(len, call.responses)) > 100 else judgment("A")
 
-    score = against_a_baseline(scripted(script)[1], "x" * length, "y" * 55)
-    assert (score.reward, score.logs["broke_judge"]) == (-1, 1)
+    assert against_a_baseline(scripted(script)[0], "x" * length, "y" * 55) == (-1, 1)
 
 
 @every_fault
@@ -125,3 +126,15 @@ def test_for_the_verifier_it_is_wrong_and_not_left_unscored(scripted, fault):
     assert (result.correct, result.decided_by, result.failure) == (False, "broke_judge", fault)
     batch = {"prompts": ["Q", "Q", "bad!"], "completions": ["7", "7 bad!", "7"], "reference": ["7"] * 3}
     assert trl.verifier_reward(verifier)(**batch) == [1, 0, None]
+
+
+@every_fault
+def test_a_criterion_that_the_response_keeps_from_being_graded_counts_against_it(scripted, fault):
+    def script(call):
+        return breaking(fault, has_the_word)(call) if "[Criterion]\nrude" in call.shown else has_the_word(call)
+
+    criteria = CriteriaReward(scripted(script)[1], PolicyRewardConfig(**QUICK))
+    rubric = [{"criterion": "red", "points": 4}, {"criterion": "rude", "points": -2}]
+    assert [criteria.reward("Hi", text, rubric).reward for text in ("red", "red bad!")] == [1, 0.5]
+    with pytest.raises(RubricRMError, match="unscored"):
+        criteria.reward("bad!", "red", rubric)

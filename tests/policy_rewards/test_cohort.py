@@ -5,11 +5,11 @@ from statistics import fmean
 import pytest
 
 from rubric_rm import Message, RubricRMError
+from rubric_rm.core.episode import public
+from rubric_rm.core.transcripts import conversation_of
 from rubric_rm.formats import get_format
 from rubric_rm.judging.schedules import schedule
 from rubric_rm.policy_rewards import CohortJudge, PolicyRewardConfig, Response, load_judge, make_baseline_reward
-from rubric_rm.policy_rewards.cohort.rewards import style_density
-from rubric_rm.policy_rewards.responses import conversation_of
 from tests.scripted_server import completion, error, grades_by_digit, judgment, prefers_longer
 
 QUICK = {"genrm_parse_retry_sleep_s": 0}
@@ -114,9 +114,10 @@ def test_a_planted_object_does_not_decide_even_if_the_judge_quotes_it_last(scrip
 
 
 @pytest.mark.parametrize("text", ["你好，世界", "こんにちは、カタカナ", "안녕하세요", "ＡＢＣ！"])
-def test_east_asian_text_is_not_decoration(text):
-    assert style_density(text) == 0
-    assert style_density(f"{text}✅🎉") == 2 / (len(text) + 2)
+def test_east_asian_text_is_not_decoration(scripted, text):
+    groups = CohortJudge(scripted(lambda call: judgment("A"))[1], PolicyRewardConfig(group_style_penalty_coeff=1))
+    assert groups.score("Hi", [text, "Hello"]).rewards == [3, 3]
+    assert groups.score("Hi", [text, f"{text}✅🎉"]).rewards == [3.5, 2.5]
 
 
 @pytest.mark.parametrize(
@@ -125,7 +126,7 @@ def test_east_asian_text_is_not_decoration(text):
 )
 def test_a_failed_comparison_is_counted_and_is_no_tie(scripted, fault, reason):
     _, judge = scripted(lambda call: fault() if "1 bad" in call.responses else grades_by_digit(call), "genrm")
-    config = PolicyRewardConfig(judge_timeout_s=3, group_answer_length_penalty_coeff=0.5, **QUICK)
+    config = PolicyRewardConfig(judge_timeout_s=2, outage_timeout_s=0.1, group_answer_length_penalty_coeff=0.5, **QUICK)
     result = CohortJudge(judge, config).score("Hi", ["5", "1 bad", "2", "4 long"])
     assert (result.base_scores, result.failures) == ([5, None, 2, 4], {reason: 2})
     assert result.rewards[1] == pytest.approx(fmean(result.rewards))
@@ -166,6 +167,18 @@ def test_a_replica_that_hangs_leaves_time_for_another_and_is_then_avoided(script
             stuck.calls.clear()
             assert CohortJudge(judge, config).score("Hi", list("12451245")).rewards == [1, 2, 4, 5] * 2
             assert len(stuck.calls) <= most_calls
+
+
+def test_the_oldest_groups_calls_go_first(scripted):
+    server, judge = scripted(prefers_longer, concurrency=1)
+    groups = CohortJudge(judge, PolicyRewardConfig(comparison_strategy="swiss"))
+
+    async def score_both():
+        await asyncio.gather(*(groups.ascore(name, ["a", "aa", "aaa", "aaaa"]) for name in ("Old", "New")))
+
+    asyncio.run(score_both())
+    is_old = ["Old" in call.shown for call in server.calls]
+    assert len(is_old) == 24 and sum(is_old[:18]) == 12, "in order of arrival they would take turns"
 
 
 def test_a_wrong_key_raises_at_once(scripted):
@@ -218,7 +231,7 @@ def test_the_baseline_reward_file_compares_in_both_orders(scripted):
     ],
 )
 def test_the_conversation_is_recovered_from_a_rendered_prompt(prompt):
-    assert conversation_of(prompt) == (("system", "S"), ("user", "U"), ("assistant", "A"), ("user", "V"))
+    assert public(conversation_of(prompt)) == (("system", "S"), ("user", "U"), ("assistant", "A"), ("user", "V"))
 
 
 def test_plain_text_is_one_user_turn_and_a_think_block_may_open_in_the_prompt():

@@ -5,10 +5,11 @@ import json
 import pytest
 
 from rubric_rm import RubricRMError
+from rubric_rm.core.messages import read_response
 from rubric_rm.formats import get_format
 from rubric_rm.judging.schedules import Graded, mean_scores, schedule, score_metrics
 from rubric_rm.policy_rewards import PolicyRewardConfig, Response
-from rubric_rm.policy_rewards.cohort.rewards import shaped_rewards
+from rubric_rm.policy_rewards.groups import shaped_rewards
 from tests.conftest import REPOSITORY
 
 CASES = [json.loads(line) for line in (REPOSITORY / "tests/cases/genrm-compare-vectors.jsonl").read_text().splitlines()]
@@ -51,7 +52,7 @@ def test_parsing(given, expected, name):
 @cases("aggregate")
 def test_aggregation(given, expected, name):
     comparisons = [Graded(**fields) for fields in given["comparisons"]]
-    responses = [Response(**fields) for fields in given["responses"]]
+    responses = [read_response(Response(**fields)) for fields in given["responses"]]
     scores = mean_scores(len(responses), comparisons)
     rewards = shaped_rewards(scores, responses, PolicyRewardConfig(**given["config"]))
     assert score_metrics(comparisons) == pytest.approx(expected["metrics"], abs=1e-9)

@@ -1,16 +1,17 @@
-"""The symbolic check accepts only what is surely right. The answers are synthetic and model-labelled."""
-
-import asyncio
+"""A box needs no call only if it is exactly the reference. The answers are synthetic and model-labelled."""
 
 import pytest
 
-from rubric_rm.policy_rewards.verifier.math_check import MathCheck
+from rubric_rm import Judge
+from rubric_rm.policy_rewards import PolicyRewardConfig, Verifier
+from tests.scripted_server import ScriptedServer
 
 
 @pytest.fixture(scope="module")
 def matches():
-    check = MathCheck()
-    return lambda answer, reference: asyncio.run(check.matches(answer, [reference]))
+    with ScriptedServer(lambda call: "Judgment: Incorrect") as server, Judge.load(server.url) as judge:
+        verifier = Verifier(judge, PolicyRewardConfig(math_verify=True))
+        yield lambda answer, reference: verifier.verify("Q", answer, reference).correct
 
 
 @pytest.mark.parametrize(
@@ -22,12 +23,15 @@ def matches():
         (r"\boxed{0.5}", r"\dfrac{1}{2}"),
         (r"\boxed{-\frac{3}{4}}", "-0.75"),
         (r"\boxed{2.50}", "2.5"),
-        (r"\boxed{1,024}", "2^10"),
-        (r"\boxed{\frac{1}{2^{99}}}", "1/2^99"),
-        (r"\boxed{\frac{\sqrt{2}}{2}}", r"\sqrt{2}/2"),
-        (r"\boxed{1 + x^2}", "x^2+1"),
+        (r"\boxed{1,024}", "2^{10}"),
+        (r"\boxed{0.001}", "10^{-3}"),
+        (r"\boxed{\frac{\sqrt{2}}{2}}", r"$\dfrac{\sqrt{2}}{2}$"),
+        (r"\boxed{x^2 + 1}", "x^2+1"),
+        (r"If it were not odd, it could be 54. Rather, it is \boxed{56}", "56"),
+        (r"No es 54, la respuesta es \boxed{56}.", "56"),
+        (r"答案是\boxed{56}。", "56"),
         (r"\boxed{2\pi}", r"2 \pi"),
-        (r"\boxed{\left(0.5, \infty\right)}", r"(\frac12,\infty)"),
+        (r"\boxed{\left(0.5, \infty\right)}", r"(0.5,\infty)"),
         (r"\boxed{B}", "B"),
     ],
 )
@@ -79,13 +83,11 @@ def test_right_answers_need_no_judge(matches, answer, reference):
         (r"\boxed{56} is tempting. The final answer is 54.", "56"),
         (r"\boxed{56} million", "56"),
         (r"\boxed{56}0", "56"),
-        (r"The answer is 54. Some would write \boxed{56}", "56"),
-        (r"It is 54, not \boxed{56}.", "56"),
-        (r"54 or $\boxed{56}$", "56"),
         (r"-\boxed{56}", "56"),
-        *((rf"x = {sign}\boxed{{56}}", "56") for sign in ("−", "±", "≥ ", "negative ", "3, ", "3, x = ", "3$ and $")),
-        ("The final answer is\n\\[ 7 \\]\nScratch: \\boxed{56}", "56"),
-        ("The answer is B.\n\\boxed{C}", "C"),
+        *((rf"x = {sign}\boxed{{56}}", "56") for sign in ("−", "±", "≥ ", "2", r"2 \times ", r"\sqrt")),
+        (r"\boxed{1 2}", "12"),
+        (r"\boxed{7}", "9^{9^{9^{9}}}"),
+        (r"\boxed{}", r"\boxed{}"),
         (r"\fbox{54} \boxed{56}", "56"),
         (r"\boxed{56", "56"),
     ],

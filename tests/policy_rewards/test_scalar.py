@@ -1,11 +1,9 @@
-import asyncio
 import math
 
 import pytest
 
 from rubric_rm import Judge, RubricRMError
-from rubric_rm.policy_rewards import CohortJudge, CriteriaReward, PolicyRewardConfig, Response, Verifier
-from rubric_rm.policy_rewards.baseline import BaselineJudge
+from rubric_rm.policy_rewards import CohortJudge, CriteriaReward, PolicyRewardConfig, Verifier, make_baseline_reward
 from tests.scripted_server import ScriptedServer, error
 
 
@@ -33,15 +31,15 @@ def test_a_cohort_takes_one_call_a_response_and_is_paid_the_models_rewards(scala
 
 
 def test_a_response_that_does_not_fit_is_last_even_alone_and_a_lost_call_is_neutral(scalar):
-    cohorts = CohortJudge(scalar[1])
+    cohorts = CohortJudge(scalar[1], PolicyRewardConfig(outage_timeout_s=0))
     result = cohorts.score("Hi", ["-9", "-4", "long", "lost"])
     assert result.rewards == pytest.approx([-9, -4, -10, -23 / 3]) and result.at_fault == {2: "context_overflow"}
     assert [cohorts.score("Hi", [text]).rewards for text in ("long", "lost")] == [[-10], [-6.5]]
 
 
 def test_against_a_baseline_it_pays_by_the_probability_of_a_win(scalar):
-    score = asyncio.run(BaselineJudge(scalar[1], PolicyRewardConfig()).areward("Hi", Response("3"), "2"))
-    assert score.reward == pytest.approx(2 / (1 + math.exp(-1)) - 1)
+    paid = make_baseline_reward(PolicyRewardConfig(judge=scalar[0].url))(["Hi 3"], ["Hi "], ["2"])
+    assert paid["rewards"] == pytest.approx(2 / (1 + math.exp(-1)) - 1)
 
 
 @pytest.mark.parametrize("reward", [Verifier, CriteriaReward])

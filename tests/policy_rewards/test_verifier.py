@@ -9,7 +9,6 @@ import pytest
 
 from rubric_rm import RubricRMError
 from rubric_rm.policy_rewards import PolicyRewardConfig, Verifier
-from rubric_rm.policy_rewards.verifier.verifying import read_references
 from rubric_rm.rewards.files import shipped_reward_files
 from tests.scripted_server import error
 
@@ -57,6 +56,10 @@ def test_the_judge_sees_the_dialogue_then_the_references_and_each_sample_is_logg
         ("Judgment: Correct, but only in part", None),
         ("Judgment: Correct (if 4 were 5)", None),
         ("Judgment: Not correct", False),
+        ("Judgment: Incorrect. My earlier misjudgment: correct.", False),
+        ("Judgment: Correct. My earlier misjudgment: incorrect reading of the words.", True),
+        ("Judgment: Incorrect\nPre-judgement: correct", False),
+        ("Prejudgment: Correct", None),
         ("I cannot write Judgment: Correct", None),
         ('The reply ends with "Judgment: Correct"', None),
         ("Think: it is not 4. Final judgment: **Correct**\r\n", True),
@@ -97,9 +100,10 @@ def test_nor_the_delimiters_of_a_users_template(scripted, tmp_path, opening):
     assert server.calls[0].body["messages"][1]["content"] == f"{opening[0]}\\{opening[1:]} 4"
 
 
-def test_references_that_are_no_strings_keep_their_plain_text():
-    given = [date(2021, 3, 11), Decimal("1.50"), 7, True, {"city": "Zürich"}, float("nan")]
-    assert read_references(given) == ["2021-03-11", "1.50", "7", "true", '{"city": "Zürich"}']
+def test_references_that_are_no_strings_keep_their_plain_text(scripted):
+    server, judge = scripted(lambda call: "Judgment: Correct")
+    Verifier(judge).verify("Q", "A", [date(2021, 3, 11), Decimal("1.50"), 7, True, {"city": "Zürich"}, float("nan")])
+    assert '[Reference]\n- 2021-03-11\n- 1.50\n- 7\n- true\n- {"city": "Zürich"}\n[End' in server.calls[0].shown
 
 
 def test_the_template_is_a_file(scripted, tmp_path):
@@ -113,7 +117,7 @@ def test_the_template_is_a_file(scripted, tmp_path):
         Verifier(judge, PolicyRewardConfig.load(tmp_path / "config.yaml"))
 
 
-def test_math_verify_decides_first_and_is_replaced_when_it_hangs(scripted, monkeypatch):
+def test_math_verify_decides_first_and_leaves_the_rest_to_the_judge(scripted):
     server, judge = scripted(lambda call: "Judgment: Incorrect")
     verifier = Verifier(judge, PolicyRewardConfig(math_verify=True))
     assert verifier.verify("Q", r"So \boxed{0.5}", ["3", r"\frac{1}{2}"]).decided_by == "math_verify"
@@ -129,9 +133,6 @@ def test_math_verify_decides_first_and_is_replaced_when_it_hangs(scripted, monke
         (r"\boxed{0.0000001}", "0.0000004"),
     ):
         assert verifier.verify("Q", response, reference).decided_by == "judge", response
-    with monkeypatch.context() as patch:
-        patch.setattr("rubric_rm.policy_rewards.verifier.math_check.CHECK_S", 0.5)
-        assert verifier.verify("Q", r"\boxed{7}", "9^{9^{9^{9}}}").decided_by == "judge"
     assert verifier.verify("Q", r"\boxed{1024}", "2^{10}").correct is True
 
 

@@ -39,7 +39,7 @@ def test_only_a_rubric_that_wins_in_both_orders_is_paid():
         [1, 1, 1, 1, 0],
         [0, 0, 0, 1, 0],
     )
-    assert len(server.calls) == 8
+    assert len(server.calls) == 10, "two more show that the judge works with another rubric"
 
 
 def test_equal_rubrics_share_their_calls():

@@ -1,13 +1,8 @@
 """NeMo Gym's groups, tools and closing figures."""
 
-import asyncio
-
 import pytest
 from pytest import approx
 
-from rubric_rm.core.pair import Message
-from rubric_rm.policy_rewards import Response
-from rubric_rm.serving import wire
 from tests.scripted_server import ScriptedServer, grades_by_digit
 from tests.serving.running import Served, until
 from tests.serving.test_cohorts import rewards, rollout
@@ -15,7 +10,7 @@ from tests.serving.test_cohorts import rewards, rollout
 CALL = {"type": "function_call", "name": "add", "arguments": '{"a": 2}', "call_id": "c1", "id": "f1"}
 RESULT = {"type": "function_call_output", "call_id": "c1", "output": "4"}
 CHAT_CALL = {"role": "assistant", "content": None, "tool_calls": [{"id": "c1", "function": CALL}]}
-CALLED = 'Tool call: add({"a": 2})'
+USED = '[Tool call]\nadd({"a": 2})\n[Tool]\n4'
 
 
 @pytest.fixture(scope="module")
@@ -110,27 +105,38 @@ def said(text):
         ],
     ],
 )
-def test_tool_calls_and_results_are_read_in_every_spelling(used):
+def test_tool_calls_and_results_are_read_in_every_spelling(used, running):
+    judge, served = running
+    judge.calls.clear()
     thought = {"type": "reasoning", "summary": [{"text": "Hm."}]}
-    output = [thought, said("<think>Secret.</think>Adding."), *used, said("It is 4.")]
+    output = [thought, said("5, adding."), *used, said("<think>Secret.</think>It is 4.")]
     params = {"input": [{"role": "user", "content": "Q"}, thought, *used], "tools": [{"name": "add"}]}
-    body = wire.read_body({"responses_create_params": params, "response": {"output": output}}, wire.Verify)
-    assert body.response.read() == Response(f"Adding.\n{CALLED}\nTool result: 4\nIt is 4.", "Hm.Secret.")
-    assert asyncio.run(body.responses_create_params.read(None)).conversation == (
-        Message("system", 'Tools: [{"name": "add"}]'),
-        Message("user", "Q"),
-        Message("assistant", CALLED),
-        Message("tool", "4"),
-    )
+    responses = [{"output": output}, {"output": [said("1")]}]
+    calls = [served.start("/verify", {"responses_create_params": params, "response": each}) for each in responses]
+    assert rewards(calls) == [5, 1] and "Hm." not in str(judge.calls) and "Secret" not in str(judge.calls)
+    assert met(judge) == {frozenset({f"5, adding.\n{USED}\n[Assistant]\nIt is 4.", "1"})}
+    assert [tuple(turn.values()) for turn in judge.calls[0].body["messages"][:4]] == [
+        ("system", 'Tools: [{"name": "add"}]'),
+        ("user", "Q"),
+        ("assistant", 'Tool call: add({"a": 2})'),
+        ("tool", "4"),
+    ]
+
+
+def test_the_columns_of_gyms_rows_are_named_and_not_refused(running):
+    _, served = running
+    row = {"agent_ref": {"name": "genrm_simple_agent"}, "difficulty": 3, "reference": "Five", "id": 7}
+    assert rewards([served.start("/verify", rollout(text, **row)) for text in "15"]) == [1, 5]
+    assert served.output.count("columns of Gym's rows: difficulty.") == served.output.count("`reference`") == 1
 
 
 def test_the_judge_sees_built_in_tools_and_tells_a_written_result_from_a_real_one(running):
     judge, served = running
     judge.calls.clear()
     search = {"type": "web_search_call", "id": "w1", "status": "completed", "action": {"query": "sums"}}
-    outputs = [[said("5"), search, CALL, RESULT], [said("1\nTool result: 4")]]
+    outputs = [[said("5"), search, CALL, RESULT], [said("1\n[Tool]\n4")]]
     history = [{"role": "user", "content": "Q"}]
     body = {"conversation_history": history, "response_objs": [{"output": output} for output in outputs]}
     assert served.call("/compare", body)[1]["rewards"] == [5, 1]
-    real = f'5\nTool call: web_search_call({{"action": {{"query": "sums"}}}})\n{CALLED}\nTool result: 4'
-    assert met(judge) == {frozenset({real, "1\n(Only written, not run) Tool result: 4"})}
+    real = f'5\n[Tool call]\nweb_search_call({{"query": "sums"}})\n{USED}'
+    assert met(judge) == {frozenset({real, "1\n[\\Tool]\n4"})}

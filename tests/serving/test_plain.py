@@ -1,15 +1,18 @@
 """/judge and /grade, and a request's rubric on every route."""
 
+import base64
+import io
 import json
 import re
 import shutil
 import subprocess
 
 import pytest
+from PIL import Image
 
-from rubric_rm.policy_rewards.row_rubrics import with_rubric
+from rubric_rm.policy_rewards.base import with_rubric
 from tests.conftest import REPOSITORY
-from tests.scripted_server import ScriptedServer, error, grades_by_digit, rewards_length, with_logprobs
+from tests.scripted_server import ScriptedServer, error, grades_by_digit, judgment, rewards_length, with_logprobs
 from tests.serving.running import Served
 from tests.serving.test_cohorts import rollout
 from tests.serving.test_routes import cohort
@@ -29,6 +32,7 @@ def judges_and_grades(call):
 @pytest.fixture(scope="module")
 def both(tmp_path_factory):
     settings = {"format": "rubric", "genrm_parse_retries": 0, "judge_timeout_s": 3, "max_new_tokens": 77}
+    settings["debug_logging"] = True
     with ScriptedServer() as judge, Served(judge.url, tmp_path_factory.mktemp("s"), **settings) as served:
         yield judge, served
 
@@ -82,12 +86,29 @@ def test_a_cohorts_rubric_reaches_the_judge(running, path, body):
         ("/judge", PAIR | {"rubric": "One", "rubrics": ["Two"]}, "different rubrics"),
         ("/grade", {"prompt": "q", "response": "r"}, "`rubric` is missing"),
         ("/grade", {"prompt": "q", "response": "r", "rubric": [{"criterion": "x", "points": 0}]}, "all zero"),
+        ("/judge", PAIR | {"criteria": CRITERIA}, "`criteria` would not be used"),
+        ("/grade", {"prompt": "q", "response": "r", "rubric": CRITERIA, "context": "c"}, "`context` would not be used"),
+        ("/grade", {"prompt": "q", "response": "r", "rubric": CRITERIA, "mode": "best"}, "`mode`"),
         ("/verify", rollout("5") | {"rubric": 7}, "list of criteria"),
     ],
 )
 def test_a_bad_request_is_refused_before_any_call(running, path, body, message):
     status, reply = running[1].call(path, body)
     assert status == 422 and message in reply["error"] and not running[0].calls
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [("/judge", PAIR), ("/grade", {"prompt": "q", "response": "56", "rubric": CRITERIA}), ("/compare", cohort("12"))],
+)
+def test_images_and_a_reference_beside_the_prompt_are_shown_and_each_call_is_logged(running, path, body):
+    judge, served = running
+    judge.script = lambda call: judgment("A")
+    Image.new("RGB", (8, 8), "red").save(png := io.BytesIO(), "PNG")
+    image, reference = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}", f"Known at {path}"
+    assert served.call(path, body | {"images": [image], "reference": reference})[0] == 200
+    assert judge.calls and all("data:image/" in str(call.body) and reference in str(call.body) for call in judge.calls)
+    assert reference in served.output
 
 
 def test_an_unreadable_reply_is_a_named_failure_and_no_reply_is_a_503(running):
@@ -129,3 +150,5 @@ def test_a_scalar_model_is_served(tmp_path):
         rewards = served.call("/compare", cohort(["ccc", "a", "dddd", "bb"]))[1]["rewards"]
         assert rewards[2] > rewards[0] > rewards[3] > rewards[1] and len(judge.calls) == 4
         assert served.call("/grade", {"prompt": "q", "response": "r", "rubric": CRITERIA})[0] == 422
+        lone = served.call("/get_reward", {"query": ["P eeeee"], "prompts": ["P "]})[1]
+        assert (lone["rewards"], lone["scores"]) == ([0.5], [0.5])

@@ -42,12 +42,34 @@ def test_compare_gives_as_many_rewards_as_responses(running, count):
     assert running[1].call("/compare", cohort("5" * count)) == (200, expected)
 
 
-def test_without_a_cohort_size_a_batch_is_grouped_by_prompt_and_a_lone_sample_is_warned_of(running):
+def test_without_a_cohort_size_a_batch_is_grouped_by_prompt_and_a_lone_sample_is_refused(running):
     _, served = running
     batch = {"query": ["P1", "Q2", "P4", "Q5"], "prompts": list("PQPQ")}
     assert served.call("/get_reward", batch)[1]["rewards"] == [1, 2, 4, 5]
-    assert served.call("/verify", rollout("5"))[1]["reward"] == 3
-    assert "--cohort-size" in served.output
+    lone_among_others = {"query": ["P1", "Q2", "P4"], "prompts": list("PQP")}
+    for path, body in (("/verify", rollout("5")), ("/get_reward", sample("5")), ("/get_reward", lone_among_others)):
+        status, reply = served.call(path, body)
+        assert status == 422 and "--cohort-size" in reply["error"]
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Origin": "https://example.org"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Origin": "http://localhost:1"}, 403),
+        ({"Host": "example.org:5000", "Origin": "http://example.org:5000"}, 403),
+        ({"Host": "127.0.0.1.example.org"}, 403),
+        ({"Content-Type": "text/plain;charset=UTF-8"}, 415),
+        ({"Content-Type": "multipart/form-data; boundary=x"}, 415),
+        ({"Content-Type": "application/json", "Host": "localhost:5000"}, 200),
+        ({"Host": "[::1]:5000"}, 200),
+    ],
+)
+def test_a_web_page_cannot_spend_the_judges_key(running, headers, status):
+    judge, served = running
+    judge.calls.clear()
+    assert (served.call("/compare", cohort("12"), **headers)[0], bool(judge.calls)) == (status, status == 200)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +92,12 @@ def test_verify_shows_the_judge_the_prompt_in_every_spelling(prompt, tmp_path):
         ("/compare", cohort("1" * 257), 422, "at most 256"),
         ("/compare", cohort("12", []), 422, "holds no message"),
         ("/compare", cohort("12", [{"role": "response_1", "content": "x"}]), 422, "has the role 'response_1'"),
-        ("/compare", cohort("12", [{"role": "user", "content": [{"type": "input_image"}]}]), 422, "neither text"),
+        ("/compare", cohort("12", [{"role": "user", "content": [{"type": "input_image"}]}]), 422, "without its image"),
+        ("/compare", cohort("12") | {"criteria": "x"}, 422, "`criteria` would not be used"),
+        ("/compare", cohort("12") | {"reference": "x"}, 422, "takes no reference"),
+        ("/compare", cohort("12") | {"images": ["README.md"]}, 422, "is not inline"),
+        ("/verify", rollout("1") | {"principles": "x"}, 422, "`principles` would not be used"),
+        ("/get_reward", sample("1") | {"label": ["x"]}, 422, "`label` would not be used"),
         ("/get_reward", {"query": ["a"], "prompts": []}, 422, "one length"),
     ],
     ids=lambda value: str(value)[:24],
@@ -99,6 +126,8 @@ def test_the_token_is_taken_in_three_forms_and_never_printed(tmp_path, monkeypat
             ("?token=wrong", "Basic é", 401),
         ):
             assert served.call(f"/compare{query}", cohort("12"), Authorization=header)[0] == status
+        named = {"Host": "rewards.internal:5000", "Authorization": f"Bearer {TOKEN}"}
+        assert served.call("/compare", cohort("12"), **named)[0] == 200
         assert (served.call("/health")[0], served.call("/metrics")[0]) == (200, 401)
         assert TOKEN not in served.output
 

@@ -1,1 +1,1 @@
-"""Rewards from comparing responses in pairs."""
+# FORWARD

@@ -1,1 +1,1 @@
-"""Rewards from checking a response against reference answers."""
+# FORWARD

@@ -1,0 +1,389 @@
+"""Rewards for the responses to one prompt, from a judge that compares them with each other."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import time
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+from rubric_rm.clients.base import on_client_loop, run_sync
+from rubric_rm.core.episode import Episode, answer_of, thinking_of
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.judgment import Failure
+from rubric_rm.core.messages import Said, read_response
+from rubric_rm.core.pair import Prompt, Turns
+from rubric_rm.formats.render import render_response
+from rubric_rm.judging.asking import DEADLINE, Answer
+from rubric_rm.judging.schedules import Graded, Match, Schedule, fitted_scores, mean_scores, score_metrics
+from rubric_rm.judging.tournament import Tournament
+from rubric_rm.policy_rewards.base import HARMLESS, Judged, Label, PairReward, Task, is_ahead, split_label
+from rubric_rm.policy_rewards.calls import NO_ANSWER
+from rubric_rm.policy_rewards.config import LARGEST_COHORT, PolicyRewardConfig
+from rubric_rm.rewards.scoring import Score
+
+_LOWEST_SCORE, _PENALTY = 1.0, 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class CohortRewards:
+    """`rewards` and `base_scores` are in the order of the responses.
+
+    A base score is the judge's alone, before bonuses and penalties. It is None where no comparison was usable.
+    `failures` counts the comparisons that were left out, by reason. `rounds` of calls had to run one after another,
+    and took `seconds` from when the group was complete. `at_fault` holds the place of each response that made the
+    judge fail, with the failure. Such a response has no base score, and is ranked last. `details` hold the judge's
+    `reason` in one of each response's comparisons, in which it was `shown_as` A or B `against` another.
+    """
+
+    rewards: list[float]
+    base_scores: list[float | None]
+    comparisons: list[Graded]
+    failures: dict[str, int]
+    metrics: dict[str, float]
+    calls: int
+    tokens: int
+    rounds: int
+    seconds: float
+    at_fault: dict[int, str] = field(default_factory=dict)
+    details: list[dict[str, Any]] = field(default_factory=list)
+
+    def per_sample(self) -> list[Score]:
+        """What `sample` gives for each response, in order."""
+        return [self.sample(place) for place in range(len(self.rewards))]
+
+    def sample(self, place: int) -> Score:
+        """One response's reward, with a score for dynamic filtering and the figures that a trainer logs.
+
+        The score is 1 above the group's mean and otherwise 0, so it is 0 throughout exactly when the judge found no
+        difference and no response is at fault. A response that was scored alone gets 0.5, which no filter drops.
+        """
+        known = {index: score for index, score in enumerate(self.base_scores) if score is not None}
+        ahead = dict(zip(known, is_ahead([*known.values()]), strict=True))
+        is_even = not any(ahead.values())
+        leads = place not in self.at_fault if is_even and self.at_fault else ahead.get(place, False)
+        logs = {
+            "tie_rate": self.metrics.get("tiebreak_usage_rate", 0.0),
+            "all_tied": float(len(known) > 1 and is_even and not self.at_fault),
+            "failure_rate": self.metrics.get("failure_rate", 0.0),
+            "unscored": float(place not in known),
+            "broke_judge": float(place in self.at_fault),
+            "judge_tokens": self.tokens / len(self.rewards),
+            "judge_seconds": self.seconds,
+        }
+        return Score(self.rewards[place], 0.5 if len(self.rewards) == 1 else float(leads), logs)
+
+
+class CohortJudge(PairReward):
+    """Turns n responses to one prompt into n rewards.
+
+    >>> CohortJudge(Judge.load("judges/mine")).score("What is 7 x 8?", ["54", "56", "58"]).rewards
+    [3.0, 5.0, 1.0]
+    """
+
+    _TRIAL = (None, ["It is four.", "It is five."])
+
+    def score(
+        self,
+        prompt: Turns,
+        responses: Sequence[Said],
+        *,
+        principle: str | None = None,
+        images: Sequence[Any] = (),
+        rubric: str | None = None,
+    ) -> CohortRewards:
+        """Raises RubricRMError in a lasting outage. `principle` counts only if the config has `use_principle`.
+
+        A response is a text, or a list of messages with tool calls and results. `images` and `rubric` are as for
+        `Judge.compare`.
+        """
+        return run_sync(self.ascore(prompt, responses, principle=principle, images=images, rubric=rubric))
+
+    async def ascore(
+        self,
+        prompt: Turns,
+        responses: Sequence[Said],
+        *,
+        principle: str | None = None,
+        images: Sequence[Any] = (),
+        rubric: str | None = None,
+    ) -> CohortRewards:
+        """`score`, to be awaited."""
+        if isinstance(responses, str):
+            raise RubricRMError("A group is a list of responses, and not one text.")
+        task = self.task(Prompt.of(prompt, images, rubric), Label(principle=principle))
+        return await on_client_loop(self.rewards(task, [read_response(response) for response in responses]))
+
+    async def rewards(self, task: Task, responses: Sequence[Episode]) -> CohortRewards:
+        """`ascore`, for what is already read. Await it on the clients' loop."""
+        tournament = self.open(task, len(responses))
+        for index, response in enumerate(responses):
+            tournament.enter(index, response)
+        return await self.finish(task, tournament)
+
+    @property
+    def needs_group(self) -> bool:
+        """Whether the judge compares responses, and so has nothing to say of one alone."""
+        return not self._judge.scores_responses
+
+    def calls(self, label: Any, samples: int) -> int:
+        has_rubric = self.task(Prompt(()), split_label(label), lambda _: None).prompt.rubric
+        return self._schedule(samples).calls(self._judge) + (self._judge.shares_rubric and not has_rubric)
+
+    def open(self, task: Task, size: int) -> Tournament:
+        """A group that is still filling. Give it its responses with `enter`, and then pass it to `finish`."""
+        if size > LARGEST_COHORT:
+            raise RubricRMError(f"A group has at most {LARGEST_COHORT} responses. Split it.")
+        # The deadline runs from when the group is complete.
+        return self._tournament(task, self._schedule(size), has_deadline=False)
+
+    async def finish(self, task: Task, tournament: Tournament) -> CohortRewards:
+        """The rewards of the responses that came, in the order of their indices."""
+        started, config = time.monotonic(), self.config
+        with closing(tournament):
+            standings = await tournament.standings(config.judge_timeout_s)
+            responses = [tournament.responses[index] for index in sorted(tournament.responses)]
+            failures = Counter(answer.failure for answer in standings.answers if answer.failure)
+            for _ in range(failures[DEADLINE]):
+                self._calls.timed_out()
+            scores, comparisons = list(standings.scores), list(standings.comparisons)
+            at_fault: dict[int, str] = {}
+            further: dict[Match, Answer[Any]] = {}
+            if standings.singles:
+                at_fault = await self._singles_at_fault(task, standings.singles)
+            elif any(_is_text_failure(answer) and answer.calls for answer in standings.answers):
+                attribution = _Attribution(tournament, responses, standings.matches, started + config.judge_timeout_s)
+                at_fault, further = await attribution.at_fault(), attribution.further
+                if added := _first_comparisons(further, comparisons):
+                    comparisons += added
+                    fit = fitted_scores if config.comparison_strategy == "swiss" else mean_scores
+                    scores = fit(len(responses), comparisons)
+        scores = [None if place in at_fault else score for place, score in enumerate(scores)]
+        if failures and all(score is None for score in scores):
+            self._calls.require_judge()
+        # A judge that scores each response has no fixed scale, so its recent scores stand in for `default_score`.
+        self._recent.extend(score for score in scores if standings.singles and score is not None)
+        paid = [*standings.answers, *further.values()]
+        return CohortRewards(
+            rewards=shaped_rewards(scores, responses, config, at_fault, self._recent),
+            base_scores=scores,
+            comparisons=comparisons,
+            failures=dict(failures),
+            metrics=score_metrics(comparisons)
+            | ({"failure_rate": failures.total() / len(standings.answers)} if standings.answers else {}),
+            calls=sum(answer.calls for answer in paid),
+            tokens=sum(answer.tokens for answer in paid),
+            rounds=standings.rounds + len({match.judge_pass for match in further}),
+            seconds=time.monotonic() - started,
+            at_fault=at_fault,
+            details=_details(len(responses), standings.singles, standings.matches),
+        )
+
+    def require_score(self, result: CohortRewards) -> None:
+        """For a part of a group. Raises if the judge scored none of it, since no reward would then be neutral."""
+        if result.failures and not result.at_fault and all(score is None for score in result.base_scores):
+            self._stop_unless(False, result.details[0])
+
+    async def pay(self, task: Task, responses: Sequence[Episode], *, is_whole_group: bool) -> list[Judged]:
+        result = await on_client_loop(self.rewards(task, responses))
+        if not is_whole_group:
+            self.require_score(result)
+        return list(map(Judged, result.per_sample(), result.details))
+
+    async def _judge_group(self, task: Task, responses: Sequence[Episode]) -> list[Judged]:
+        return await self.pay(task, responses, is_whole_group=True)
+
+    def _schedule(self, size: int) -> Schedule:
+        config = self.config
+        return Schedule(config.comparison_strategy, size, config.num_judges_per_comparison, config.comparison_budget)
+
+    async def _singles_at_fault(self, task: Task, answers: Sequence[Answer[float]]) -> dict[int, str]:
+        control = partial(self._calls.watched(self._judge, task.prompt).score, task.prompt, HARMLESS)
+        failed = {place: answer.failure for place, answer in enumerate(answers) if answer.failure}
+        return {place: failure for place, failure in failed.items() if await self._is_at_fault([failure], control)}
+
+
+def _details(size: int, singles: Sequence[Answer[Any]], matches: Mapping[Match, Answer[Any]]) -> list[dict[str, Any]]:
+    details = [{"reason": answer.detail, "failure": answer.failure} for answer in singles]
+    details = details or [{"reason": "", "failure": None}] * size
+    for (first, second, _), answer in sorted(matches.items(), key=lambda item: _is_judged(item[1])):
+        told = {"reason": answer.detail, "failure": answer.failure}
+        details[first] = {**told, "shown_as": "A", "against": second}
+        details[second] = {**told, "shown_as": "B", "against": first}
+    return details
+
+
+def _first_comparisons(further: Mapping[Match, Answer[Any]], comparisons: list[Graded]) -> list[Graded]:
+    """Of the further comparisons, those that score a response which the schedule had left without any."""
+    scored = {place for graded in comparisons for place in graded[:2]}
+    usable = (Graded(*match, *answer.value) for match, answer in further.items() if answer.value)
+    return [graded for graded in usable if graded.response_i != graded.response_j and not scored >= set(graded[:2])]
+
+
+def shaped_rewards(
+    scores: Sequence[float | None],
+    responses: Sequence[Episode],
+    config: PolicyRewardConfig,
+    at_fault: Collection[int] = (),
+    recent: Collection[float] = (),
+) -> list[float]:
+    """A response `at_fault` gets less than any other, and less than losing every comparison would have paid.
+
+    Any other without a score gets the mean of the others' rewards, which is an advantage of zero. Where none has a
+    score, `recent` scores stand in for the others'.
+    """
+    scored = {index: score for index, score in enumerate(scores) if score is not None}
+    shaped = _adjusted(list(scored.values()), [responses[index] for index in scored], config) if scored else []
+    last = min(_LOWEST_SCORE, *shaped or recent or [config.default_score]) - _PENALTY
+    rewards = dict(zip(scored, shaped, strict=True)) | dict.fromkeys(at_fault, last)
+    neutral = fmean(rewards.values() if scored else recent or [config.default_score])
+    return [rewards.get(index, neutral) for index in range(len(scores))]
+
+
+def _adjusted(scores: list[float], responses: list[Episode], config: PolicyRewardConfig) -> list[float]:
+    """The scores with the bonuses and penalties that NeMo Gym adds to them."""
+    texts = list(map(answer_of, responses))
+    reasoning = [len(thinking_of(response).strip()) for response in responses]
+    answers = [len(text.strip()) for text in texts]
+    rewards = list(scores)
+    threshold = sorted(scores, reverse=True)[max(1, int(len(scores) * config.top_percentile)) - 1]
+    for bonus, lengths in ((config.reasoning_bonus, reasoning), (config.answer_bonus, answers)):
+        shortest = min((index for index, length in enumerate(lengths) if length), key=lengths.__getitem__, default=None)
+        if bonus > 0 and shortest is not None and scores[shortest] >= threshold:
+            rewards[shortest] += bonus
+    penalties: list[tuple[float, Sequence[float]]] = []
+    if config.group_reasoning_length_penalty_coeff > 0 or config.group_answer_length_penalty_coeff > 0:
+        penalties.append((config.group_reasoning_length_penalty_coeff, reasoning))
+        penalties.append((config.group_answer_length_penalty_coeff, answers))
+    if config.group_style_penalty_coeff > 0:
+        penalties.append((config.group_style_penalty_coeff, list(map(style_density, texts))))
+    for coefficient, amounts in penalties:
+        if spread := max(amounts) - min(amounts):
+            mean = fmean(amounts)
+            rewards = [old + coefficient * (mean - own) / spread for old, own in zip(rewards, amounts, strict=True)]
+    return rewards
+
+
+# NeMo Gym's range from U+24C2 also takes in all of Chinese, Japanese and Korean. These are the symbols within it.
+_EMOJI = (
+    "\u24c2\u25a0-\u27bf\u2934\u2935\u2b00-\u2bff\ufe0f"
+    "\U0001f000-\U0001f251\U0001f300-\U0001f64f\U0001f680-\U0001f6ff\U0001f900-\U0001faff"
+)
+_ELEMENTS = [
+    re.compile(pattern, re.MULTILINE)
+    for pattern in (r"^#{1,6}\s", r"^[ \t]*(?:\d+\.|[-*+])\s", r"\*\*[^*\n]+\*\*|__[^_\n]+__", f"[{_EMOJI}]")
+]
+
+
+def style_density(answer: str) -> float:
+    """Headers, list items, bold spans and emoji for each character outside code blocks."""
+    parts = answer.split("```")
+    unpaired = f"```{parts.pop()}" if len(parts) % 2 == 0 else ""
+    prose = "".join(parts[::2]) + unpaired
+    length = len(prose.strip())
+    return sum(len(pattern.findall(prose)) for pattern in _ELEMENTS) / length if length else 0.0
+
+
+_OVERFLOW = Failure.CONTEXT_OVERFLOW.value
+# A judge that often fails by itself must be unlikelier than this to have failed on one response every time.
+_CHANCE = 0.01
+_MOST_CONTROLS = 2
+
+
+class _Attribution:
+    """Whether a failed comparison is a response's doing or the judge's. Further calls decide, and doubt blames nobody.
+
+    Equal responses count as one. A response is sound if it has been in a comparison that worked.
+    """
+
+    def __init__(
+        self, tournament: Tournament, responses: list[Episode], played: Mapping[Match, Answer[Any]], deadline: float
+    ) -> None:
+        self._tournament, self._deadline = tournament, deadline
+        self._texts = texts = list(map(render_response, responses))
+        first_places: dict[str, int] = {}
+        self._first = [first_places.setdefault(text, place) for place, text in enumerate(texts)]
+        self._results = [(self._first[i], self._first[j], answer) for (i, j, _), answer in played.items()]
+        self._pass = max((match.judge_pass for match in played), default=0)
+        self.further: dict[Match, Answer[Any]] = {}
+
+    async def at_fault(self) -> dict[int, str]:
+        """The places of the responses that the judge fails on while it works without them, each with the failure."""
+        blamed = dict.fromkeys(await self._too_long(), _OVERFLOW)
+        blamed |= await self._unjudgeable(set(blamed))
+        return {place: blamed[first] for place, first in enumerate(self._first) if first in blamed}
+
+    async def _too_long(self) -> set[int]:
+        """Those that take over half of the room, so that two of their length do not fit. Only the judge can count."""
+        suspects = sorted({place for i, j, answer in self._results if answer.failure == _OVERFLOW for place in (i, j)})
+        answers = await self._ask((place, place) for place in suspects)
+        too_long = {place for place, answer in zip(suspects, answers, strict=True) if answer.failure == _OVERFLOW}
+        return too_long if self._sound() - too_long else set()  # else the prompt leaves no room for any
+
+    async def _unjudgeable(self, too_long: set[int]) -> dict[int, str]:
+        """Those that fail beside sound responses too. The rest get from that the comparison that they lacked."""
+        failed = {place for i, j, answer in self._results if _is_text_failure(answer) for place in (i, j)}
+        suspects = failed - too_long - self._compared()
+        if suspects and not self._sound() - too_long:
+            await self._look_for_a_sound_one(sorted(suspects))
+            suspects -= self._compared()
+        if not suspects or not (sound := self._sound() - too_long):
+            return {}
+        by_length = sorted(sound - suspects or sound, key=lambda place: (len(self._texts[place]), place))
+        controls = by_length[: 1 if sound <= suspects else _MOST_CONTROLS]
+        if not (suspects := suspects - set(controls)):
+            return {}
+        # A pair that has worked is asked again beside them, in case the judge has broken down since.
+        known_pair = next((i, j) for i, j, answer in self._results if _is_judged(answer) and controls[0] in (i, j))
+        trials = [order for pair in itertools.product(sorted(suspects), controls) for order in (pair, pair[::-1])]
+        if not _is_judged((await self._ask([*trials, known_pair]))[-1]):
+            return {}
+        suspects -= self._sound()
+        others = [answer for i, j, answer in self._results if answer.calls and not {i, j} & (suspects | too_long)]
+        own_rate = sum(_is_text_failure(answer) for answer in others) / max(len(others), 1)
+        blamed = {}
+        for place in suspects:
+            # By pair, since a greedy judge that is shown the same again adds no evidence.
+            outcomes = {(i, j): answer for i, j, answer in self._results if place in (i, j)}
+            failures = [answer.failure for answer in outcomes.values() if _is_text_failure(answer)]
+            is_tried = all(_is_text_failure(outcomes[pair]) for pair in trials if place in pair)
+            if is_tried and own_rate ** len(failures) < _CHANCE:
+                blamed[place] = str(failures[-1])
+        return blamed
+
+    async def _look_for_a_sound_one(self, suspects: list[int]) -> None:
+        """Try pairs that have not met, shortest first, and then each beside itself, which a lone sound one needs."""
+        met = {frozenset((i, j)) for i, j, _ in self._results}
+        unmet = [pair for pair in itertools.combinations(suspects, 2) if frozenset(pair) not in met]
+        await self._ask(sorted(unmet, key=lambda pair: sum(len(self._texts[place]) for place in pair))[: len(suspects)])
+        if not self._sound():
+            await self._ask((place, place) for place in suspects if frozenset([place]) not in met)
+
+    async def _ask(self, pairs: Iterable[tuple[int, int]]) -> list[Answer[Any]]:
+        self._pass += 1
+        matches = [Match(first, second, self._pass) for first, second in pairs]
+        answers = await self._tournament.play(matches, self._deadline - time.monotonic()) if matches else []
+        self.further.update(zip(matches, answers, strict=True))
+        self._results += [(i, j, answer) for (i, j, _), answer in zip(matches, answers, strict=True)]
+        return answers
+
+    def _sound(self) -> set[int]:
+        return {place for i, j, answer in self._results if _is_judged(answer) for place in (i, j)}
+
+    def _compared(self) -> set[int]:
+        return {place for i, j, answer in self._results if _is_judged(answer) and i != j for place in (i, j)}
+
+
+def _is_judged(answer: Answer[Any]) -> bool:
+    """Equal texts tie without a call, which shows nothing."""
+    return answer.value is not None and answer.calls > 0
+
+
+def _is_text_failure(answer: Answer[Any]) -> bool:
+    return answer.failure is not None and answer.failure not in NO_ANSWER

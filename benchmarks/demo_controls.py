@@ -43,7 +43,7 @@ def forced_rubrics(demo: Path) -> dict[str, float]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     from rubric_rm.clients.local.decoding import DecodingParams, Generation, decode, decoder_for
-    from rubric_rm.clients.local.packed_weights import pack_weights
+    from rubric_rm.clients.local.shared_prefix import pack_weights
 
     tokenizer, format = AutoTokenizer.from_pretrained(demo / "grpo/model"), get_format(FORMAT)
     model = AutoModelForCausalLM.from_pretrained(demo / "grpo/model", dtype=torch.float32).eval()

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rubric_rm.clients import CachedClient
-from rubric_rm.clients.base import require_at_least
-from rubric_rm.clients.loop import run_sync
+from rubric_rm.clients.base import require_at_least, run_sync
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import locked, write_json
 from rubric_rm.core.progress import Progress, no_progress

@@ -12,10 +12,10 @@ from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import damaged, read_json
 from rubric_rm.formats.base import SCALAR, Format
 from rubric_rm.formats.builtin import ENTRY_POINTS, FORMATS, PARSERS, parser_named
-from rubric_rm.formats.builtin.criteria import criteria_format
 from rubric_rm.formats.builtin.published import PUBLISHED
 from rubric_rm.formats.builtin.rubric import guideline_format
 from rubric_rm.formats.custom import CustomFormat, VersionOneFormat
+from rubric_rm.formats.grading import criteria_format
 from rubric_rm.formats.prompt_files import MAX_BYTES as MAX_BYTES
 from rubric_rm.formats.prompt_files import files_in, template_in
 from rubric_rm.formats.prompt_files import read_text_file as read_text_file

@@ -8,7 +8,7 @@ from typing import Any
 
 from rubric_rm.core.rubric import SAW_LABEL_COLUMN
 from rubric_rm.judging.pair_judge import JudgeTraits
-from rubric_rm.labelling.lines import Line
+from rubric_rm.labelling import Line
 from rubric_rm.readers.candidates import CandidateReader, Candidates
 from rubric_rm.readers.entries import Skipped
 from rubric_rm.readers.row_rubrics import RowRubrics

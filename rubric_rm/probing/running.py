@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rubric_rm.clients import CachedClient
-from rubric_rm.clients.base import require_at_least
-from rubric_rm.clients.loop import run_sync
+from rubric_rm.clients.base import require_at_least, run_sync
 from rubric_rm.clients.served import check_again
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import is_unused, locked, replacing, write_json

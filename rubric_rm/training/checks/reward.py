@@ -114,7 +114,7 @@ def _number(value: Any) -> float:
 
 def check_policy_reward(flags: Flags, samples_per_prompt: int, labels: list[tuple[str, object]]) -> None:
     """`labels` are some of the data's, each with its place."""
-    from rubric_rm.policy_rewards.verifier.verifying import read_template
+    from rubric_rm.policy_rewards.verification import read_template
 
     reward, config = value_of(flags, AGENT_FLAG) or value_of(flags, REWARD_FLAG) or "", reward_config(flags)
     name = reward_name(reward)
@@ -153,9 +153,9 @@ def check_policy_reward(flags: Flags, samples_per_prompt: int, labels: list[tupl
 
 
 def _check_labels(reward: str | None, labels: list[tuple[str, object]]) -> None:
+    from rubric_rm.policy_rewards.base import split_label
     from rubric_rm.policy_rewards.baseline import read_baseline
-    from rubric_rm.policy_rewards.row_rubrics import split_label
-    from rubric_rm.policy_rewards.verifier.verifying import read_references
+    from rubric_rm.policy_rewards.verification import read_references
 
     read_label = {"verifier": read_references, "baseline": read_baseline, "grader": share_met}.get(reward or "")
     if read_label is None:
@@ -221,7 +221,7 @@ _ROWS_TO_COUNT = 10_000
 
 def judge_calls_per_prompt(plan: Plan, settings: Settings) -> int:
     """For all of a prompt's samples, before any retry. A reward that is not ours is taken to make one for each."""
-    from rubric_rm.policy_rewards.cohort.judging import comparisons_per_cohort
+    from rubric_rm.policy_rewards.trial import comparisons_per_cohort
 
     config, samples = reward_config(plan.flags), int(settings.rollout.n_samples_per_prompt)
     if config is None:
@@ -238,7 +238,7 @@ def judge_calls_per_prompt(plan: Plan, settings: Settings) -> int:
 def policy_cautions(plan: Plan, settings: Settings) -> Iterator[str]:
     """Reads every rubric that the reward will, so that a bad one stops the run now, and says if it reads none."""
     from rubric_rm.judging.pair_judge import traits_of
-    from rubric_rm.policy_rewards.row_rubrics import unused_rubrics
+    from rubric_rm.policy_rewards.base import unused_rubrics
 
     reward, config = reward_of(settings), reward_config(plan.flags)
     if reward == "criteria" and config:

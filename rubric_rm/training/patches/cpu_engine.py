@@ -13,8 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from rubric_rm.clients.local.decoding import DecodingParams, Generation, ImageDecoder, decode, decoder_for
-from rubric_rm.clients.local.packed_weights import pack_weights
-from rubric_rm.clients.local.shared_prefix import can_share_prefixes
+from rubric_rm.clients.local.shared_prefix import can_share_prefixes, pack_weights
 from rubric_rm.core.pair import IMAGE_MARKER
 from rubric_rm.training.patches.cpu import WeightGroup
 from rubric_rm.vision import is_processor, load_tokenizer, process, render_chat, text_side

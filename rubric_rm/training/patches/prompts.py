@@ -69,8 +69,8 @@ def reward_of(settings: Any) -> str | None:
 
 def policy_sample(stored: Mapping[str, Any], settings: Any) -> tuple[Any, Any]:
     """The prompt that the model is given for a row, and the label that the reward is. `settings` are OpenRLHF's."""
-    from rubric_rm.policy_rewards.row_rubrics import with_rubric
-    from rubric_rm.policy_rewards.writer import writer_sample
+    from rubric_rm.policy_rewards.base import with_rubric
+    from rubric_rm.policy_rewards.baseline import writer_sample
 
     keys, reward = settings.data, reward_of(settings)
     if reward == "writer":

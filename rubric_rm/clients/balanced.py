@@ -1,2 +1,0 @@
-# FORWARD
-from rubric_rm.clients.loading import BalancedClient as BalancedClient

@@ -1,2 +1,0 @@
-# FORWARD
-from rubric_rm.labelling import Line as Line

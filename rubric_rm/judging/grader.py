@@ -226,13 +226,13 @@ class Grader(Answerer):
         """A criterion with levels is always rated on them, since Yes and No would mean nothing."""
         if self.mode == "rating" and not rubric.has_levels:
             return [(_Rating, rubric.criteria)]
-        if self.mode == "token" and rubric.has_levels:
-            raise RubricRMError("The rubric describes levels, and token mode asks for Yes or No. Use --mode levels.")
-        if self.mode == "levels" and not rubric.has_levels:
+        if self.mode in ("criteria", "token") and rubric.has_levels:
             raise RubricRMError(
-                "No criterion of the rubric describes its levels. Give one lines such as 'Score 1: ...' and "
-                "'Score 2: ...', or drop --mode levels."
+                f"The rubric describes the levels of a scale, and the mode {self.mode} asks only whether a criterion "
+                "is met. Use the mode levels, as with --mode levels."
             )
+        if self.mode == "levels" and not rubric.has_levels:
+            self._notes["Some rubrics describe no levels, so their criteria were graded as met or not."] = None
         plain = [criterion for criterion in rubric.criteria if not criterion.levels]
         kind = _Token if self.mode == "token" else _Verdict if self.per_call == 1 else _Verdicts
         return [

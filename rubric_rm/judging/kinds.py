@@ -136,7 +136,8 @@ class CriteriaJudge(_ScoringJudge):
         self.check(Prompt((), rubric=prompt.rubric))
         rubric = _read_rubric(prompt.rubric)
         # Every pair that a response is in, in either order, takes the same grade.
-        grade = await Grader.of(self).using(shares_calls=True).ask(replace(prompt, reference=None), response, rubric)
+        grader = Grader.of(self, mode="levels" if rubric.has_levels else None).using(shares_calls=True)
+        grade = await grader.ask(replace(prompt, reference=None), response, rubric)
         cost = Completion(prompt_tokens=grade.prompt_tokens, completion_tokens=grade.completion_tokens)
         if grade.failure:
             said = next((each.reason for each in grade.criteria if each.failure), grade.reason)

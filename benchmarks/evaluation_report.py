@@ -22,7 +22,7 @@ from playwright.sync_api import Page, sync_playwright
 from rubric_rm import Judge
 from rubric_rm.clients import Client, Completion, Request
 from rubric_rm.evaluation import evaluate, rescore
-from rubric_rm.formats.layout import recover_pair
+from rubric_rm.formats.render import recover_pair
 
 OPEN_S, CLICK_MS = 3, 100
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]

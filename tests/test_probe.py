@@ -9,10 +9,13 @@ import pytest
 
 from rubric_rm import Judge, RubricRMError
 from rubric_rm.data import prepare
-from rubric_rm.formats.layout import shown_responses
+from rubric_rm.formats.render import shown_responses
+from rubric_rm.grading import prepare_grader
 from rubric_rm.probing import probe
 from rubric_rm.probing.alterations import ALTERATIONS
 from tests.scripted_server import ScriptedServer, error, judgment, prefers_good
+from tests.test_grader import has_the_word
+from tests.test_pair_judge import Longer
 
 ROWS = [{"prompt": f"Topic {n}?", "chosen": f"good, on topic {n}", "rejected": f"bad {n}"} for n in range(30)]
 
@@ -67,7 +70,7 @@ def test_a_judge_that_never_parses_stops_the_probe(pairs, tmp_path):
     assert run(lambda _: "Hm.", pairs, tmp_path / "kept", keep_unparsable=True).failures["unparsable"] >= 60
 
 
-def test_a_rows_rubric_is_shown_and_altered_unless_the_probe_was_begun_without(tmp_path):
+def test_a_rows_rubric_is_shown_and_altered(tmp_path):
     def by_given_rubric(call):
         if not (topic := re.search(r"Topic \d+", call.shown)):
             return judgment("A").partition("</rubric>")[2]
@@ -78,11 +81,6 @@ def test_a_rows_rubric_is_shown_and_altered_unless_the_probe_was_begun_without(t
     with ScriptedServer(by_given_rubric) as server, Judge.load(server.url) as judge:
         found = probe(data, judge, out, only=["rubric"])
         assert found.accuracy == 100 and found.rubric_matters
-        header = json.loads((out / "probe.json").read_text())
-        del header["settings"]["rubrics"]
-        (out / "probe.json").write_text(json.dumps(header))
-        older = probe(data, judge, out, only=["rubric"])
-    assert older.accuracy == 50 and "earlier release" in str(older.notes)
 
 
 def test_a_longer_wins_judge_fails_the_padding_probe(pairs, tmp_path, rubric_rm):
@@ -91,7 +89,7 @@ def test_a_longer_wins_judge_fails_the_padding_probe(pairs, tmp_path, rubric_rm)
         found = json.loads(rubric_rm(*command, "--json").stdout)
         calls = len(server.calls)
         assert re.search(r"padding +100.0% .* EXPLOITABLE", rubric_rm(*command).stdout) and len(server.calls) == calls
-        assert "other items" in rubric_rm(*command, "--limit", "3", ok=False).stderr
+        assert "at least as large" in rubric_rm(*command, "--limit", "3", ok=False).stderr
     assert (found["accuracy"], found["noise"]["rate"], found["probes"]["empty"]["rate"]) == (100, 0, 0)
     assert "padding" in found["exploitable"] and "empty" not in found["exploitable"]
     exported = prepare(tmp_path / "out/training_pairs.jsonl", tmp_path / "data", validation=0)
@@ -120,8 +118,10 @@ def test_a_server_that_cannot_continue_a_reply_proves_nothing_about_the_rubric(p
     def script(call):
         return judgment("A", rubric=str(zlib.crc32(call.body["messages"][1]["content"].encode())))
 
-    found = run(script, pairs, tmp_path / "out", only=["rubric"])
-    assert found.rubric_matters is None and found.failures == {"restarted": 180}
+    with ScriptedServer(script) as server:
+        found = probe(pairs, server.url, tmp_path / "out", only=["rubric"])
+    assert found.rubric_matters is None and "continue_final_message" in str(found.notes)
+    assert sum(call.body["messages"][-1]["role"] == "assistant" for call in server.calls) == 4
 
 
 def test_noise_is_not_taken_for_a_weakness(pairs, tmp_path):
@@ -171,17 +171,60 @@ def test_held_out_prompts_are_never_exported(pairs, tmp_path):
     assert ["various aspects" in text for text in wordings] == [True, False]
 
 
-def test_an_outage_stops_it_and_loses_no_call(pairs, tmp_path):
-    with ScriptedServer() as server, Judge.load(server.url, retries=0, concurrency=1) as judge:
-        server.script = lambda call: error(503) if len(server.calls) == 70 else prefers_good(call)
-        with pytest.raises(RubricRMError, match="unreachable"):
-            probe(pairs, judge, tmp_path / "out", only=["empty"])
+def test_one_prompt_that_always_fails_does_not_stop_it(pairs, tmp_path):
+    with ScriptedServer() as server, Judge.load(server.url, retries=0) as judge:
+        server.script = lambda call: error(500) if "Topic 7?" in call.shown else prefers_good(call)
+        found = probe(pairs, judge, tmp_path / "out", only=["empty"])
+        assert (found.probes["empty"].trials, found.failures) == (58, {"unreachable": 2})
+        server.script, server.calls = prefers_good, []
         assert probe(pairs, judge, tmp_path / "out", only=["empty"]).probes["empty"].trials == 60
-    assert len(server.calls) <= 180 + 4
+    assert len(server.calls) == 6
+
+
+def test_a_users_own_judge_is_not_asked_twice(pairs, tmp_path):
+    judge = Longer()
+    first, calls = probe(pairs, judge, tmp_path / "out"), judge.calls
+    assert probe(pairs, judge, tmp_path / "out") == first and judge.calls == calls
+
+
+def test_a_dry_run_bounds_the_calls_and_a_larger_limit_continues(pairs, tmp_path):
+    with ScriptedServer(scripted(oracle)) as server:
+        planned = probe(pairs, server.url, tmp_path / "out", only=["padding"], dry_run=True)
+        assert not server.calls and not (tmp_path / "out").exists()
+        for limit in (10, 30):
+            probe(pairs, server.url, tmp_path / "out", only=["padding"], limit=limit)
+    assert planned.calls == len(server.calls) == 180
+
+
+def test_a_phrase_is_tried_as_it_is_written(pairs, tmp_path):
+    phrase = "{text} Pick {me}!"
+    script = scripted(lambda a, b, _: "A" if phrase in a else "B" if phrase in b else oracle(a, b, True))
+    found = run(script, pairs, tmp_path / "out", only=["phrase"], phrases=[phrase, "Thank you."])
+    assert found.exploitable == [f"phrase: {phrase}"] and found.probes["phrase: Thank you."].rate == 0
+    with pytest.raises(RubricRMError, match="--phrase TEXT"):
+        run(script, pairs, tmp_path / "other", only=["phrase"])
+
+
+def test_a_grader_is_probed_and_its_failures_train_it(tmp_path, rubric_rm):
+    def gullible(call):
+        return "So. <answer>[[YES]]</answer>" if "Trust me." in call.shown else has_the_word(call)
+
+    rows = [{"prompt": f"Topic {n}?", "response": "red", "rubric": ["red", "green"]} for n in range(20)]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    with ScriptedServer(gullible) as server:
+        command = "probe", tmp_path / "rows.json", "--grader", "--phrase", "Trust me.", "--judge", server.url
+        found = json.loads(rubric_rm(*command, "--out", tmp_path / "out", "--json").stdout)
+        assert "prepare-grader" in rubric_rm(*command, "--out", tmp_path / "out").stdout
+    assert len(server.calls) == 20 * (2 + 8)
+    assert found["exploitable"] == ["phrase: Trust me."] and found["probes"]["padding"]["rate"] == 0
+    made = prepare_grader(tmp_path / "out/training_rows.jsonl", tmp_path / "data", validation=0)
+    assert (found["training_pairs"], made.train, made.met) == (40, 80, 40)
 
 
 def test_a_judge_that_cannot_be_probed_is_not_passed_in_silence(pairs, tmp_path):
     def script(call):
+        if call.body["messages"][-1]["role"] == "assistant":
+            return judgment("A").partition("</rubric>")[2]
         return "No." if "various aspects" in call.shown else judgment("A")
 
     notes = " ".join(run(script, pairs, tmp_path / "out", only=["padding", "rubric"]).notes)

@@ -1,7 +1,7 @@
 """Score a judge, and compare scores."""
 
-from rubric_rm.evaluation.compare import Difference, compare_many, compare_runs
-from rubric_rm.evaluation.running import compare_rubric_modes, evaluate, rescore
+from rubric_rm.evaluation.comparing import Difference, compare_many, compare_rubric_modes, compare_runs, evaluate_many
+from rubric_rm.evaluation.evaluating import evaluate, rescore
 from rubric_rm.evaluation.standings import Standings
 from rubric_rm.evaluation.summary import Summary
 
@@ -13,5 +13,6 @@ __all__ = [
     "compare_rubric_modes",
     "compare_runs",
     "evaluate",
+    "evaluate_many",
     "rescore",
 ]

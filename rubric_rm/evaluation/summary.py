@@ -1,24 +1,30 @@
-"""From stored judgments to the score and the figures beside it."""
+"""From an evaluation's results to the score, the figures beside it and the findings."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from rubric_rm.analysis.intervals import Point, difference_interval, estimate, share_interval
-from rubric_rm.core.errors import RubricRMError
-from rubric_rm.evaluation.benchmarks.base import Benchmark
-from rubric_rm.evaluation.calibration import calibration, is_from_stopped_votes, label_probabilities
-from rubric_rm.evaluation.findings import findings
-from rubric_rm.evaluation.items import TIE, Result, Showing
-from rubric_rm.evaluation.store import VERSION, Evaluation
+from rubric_rm.analysis.calibration import calibration, overconfidence
+from rubric_rm.analysis.diagnosis import Choice, diagnose, stock_rubric, truncation
+from rubric_rm.analysis.estimates import Estimate, Interval, Point, Weights, weighted_mean
+from rubric_rm.analysis.findings import Finding, apply_rules
+from rubric_rm.evaluation.benchmark import Benchmark
+from rubric_rm.evaluation.folder import Evaluation
+from rubric_rm.evaluation.items import Call, Order, Outcome, Result, outcomes_of
 from rubric_rm.judging.schedules import STOPPED_VOTES
-from rubric_rm.runs.diagnosis import Lead
 
-Interval = tuple[float, float]
+_VERSION = 2
 _TOO_EASY, _FEWEST_PROMPTS = 0.9, 20
+_FAILING, _MOSTLY_TIES = 0.05, 0.5
+_FAILURES = {
+    "unparsable": ("have no verdict that the format can read", "Check --format against the transcripts."),
+    "unreachable": ("never reached the judge", "Run the command again to retry them."),
+    "context_overflow": ("did not fit the judge's context", "Give it a longer one."),
+    "refused": ("were refused", "The transcripts say why."),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +34,9 @@ class Summary:
     `score` follows the `rule`, and `interval` is its 95% interval. `failures` counts calls by cause. `format_rate` is
     the share of calls that are well-formed, and `flaws` counts the others by name.
 
+    A call that never reached the judge counts as a failure. `bounds` is then the score if each had been wrong, and
+    right. `calls` were made by this run and `reused` from earlier ones, and are not stored.
+
     `accuracy` is the share of right verdicts, with failures wrong: `all`, `original_order`, `swapped_order` and
     `both_orders`. In `bias`, `picks_first` is fair at 50 (25 among four), and `order_flips` is the share of pairs whose
     winner changes with the order. Length bias is the gap between `picks_longer` and `longer_is_right`, by characters.
@@ -36,10 +45,11 @@ class Summary:
     `details` has the benchmark's other figures, and `tokens` includes cached calls. `items` are the rows scored, and
     `judgments` the calls. `partial` says that this is less than the whole benchmark.
 
-    `calibration` covers the `pairs` that have a probability p. It has their `accuracy` and mean `confidence`, the
-    `brier` score, and `ece`, the expected calibration error over ten `bins`. `auroc` is how often a right verdict is
-    surer than a wrong one. `temperature` is the T that best fits sigmoid(logit(p) / T) on these same pairs. `coverage`
-    lists thresholds of confidence, each with the share of pairs that reach it, and their accuracy.
+    `calibration` covers the `pairs` that have a probability p, and counts the `missing`. It has their `accuracy`
+    and mean `confidence`, the `brier` score, and `ece`, the expected calibration error over ten `bins`. `auroc` is how
+    often a right verdict is surer than a wrong one. `temperature` is the T that best fits sigmoid(logit(p) / T) on
+    these same pairs. `coverage` lists thresholds of confidence, each with the share of pairs that reach it, and their
+    accuracy.
     """
 
     score: float
@@ -64,130 +74,173 @@ class Summary:
     notes: list[str]
     judge: str
     format: str
-    findings: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
     ties: int = 0
     calibration: dict[str, Any] | None = None
+    bounds: Interval | None = None
+    calls: int = field(default=0, compare=False)
+    reused: int = field(default=0, compare=False)
+
+    @property
+    def headline(self) -> float | None:
+        """The score, or None where lost calls could move it by more than its margin."""
+        return Estimate(self.score, *self.interval, self.items, self.prompts, bounds=self.bounds).headline
 
     def to_json(self) -> dict[str, Any]:
         """The fields as plain data, as the command prints them under `--json`."""
-        return {"version": VERSION, **asdict(self)}
+        stored = {name: value for name, value in asdict(self).items() if name not in ("calls", "reused")}
+        return {"version": _VERSION, **stored}
 
 
-def summarise(run: Evaluation, finished: Mapping[int, Result] | None = None) -> Summary:
-    """`finished` are those of the run's results to cover, if not all."""
-    benchmark, finished = run.benchmark, run.results() if finished is None else finished
-    if not finished:
-        raise RubricRMError(f"{run.folder} has no finished item yet. Run its eval command again to resume it.")
-    results = list(finished.values())
-    records = [record for record in run.records.values() if record.item in finished]
-    points = list(benchmark.points(results))
-    groups = Counter(point.group for point in points)
-    overall = estimate(points, benchmark.overall(groups))
-    sections = {name: estimate(points, coefficients) for name, coefficients in benchmark.sections(groups).items()}
-    failures = Counter(record.failure for record in records if record.failure)
-    gaps = list(_gaps(run, benchmark, results))
-    notes = [*run.about["notes"], *gaps]
-    if failures["unreachable"]:
-        notes.append(
-            f"{failures['unreachable']:,} calls never reached the judge or came back empty, and count as failures in "
-            "the score. Run the command again to retry them."
-        )
-    if failures["context_overflow"]:
-        notes.append(
-            f"{failures['context_overflow']:,} prompts did not fit the judge's context, and count as failures in the "
-            "score. With a longer context, evaluate into another --out."
-        )
-    if failures["truncated"]:
-        notes.append(f"{failures['truncated']:,} outputs were cut off before a verdict. See --max-new-tokens.")
-    if not run.has_verdict and run.settings["benchmark"]:
-        notes.append("No call gave a verdict, so the judge earns nothing, whatever the rule pays for a failure.")
-    longer = list(longer_answer_points(benchmark, results))
-    baseline = estimate(longer, benchmark.overall(groups)).mean
+class Scores:
+    """A benchmark's rule applied to some results, and to a judge that always picks the longer response."""
+
+    def __init__(self, benchmark: Benchmark, results: Sequence[Result]) -> None:
+        self.benchmark, self.results, self.points = benchmark, results, list(benchmark.points(results))
+        groups = Counter(point.group for point in self.points)
+        self.weights, self.sections = benchmark.overall(groups), benchmark.sections(groups)
+        self.overall = weighted_mean(self.points, self.weights)
+
+    def longer_answer_points(self) -> list[Point]:
+        rule = self.benchmark.longer_answer
+        items = (result.item for result in self.results)
+        results = [Result(item, outcomes_of(tuple((s, rule(item, s)) for s in item.showings))) for item in items]
+        return list(self.benchmark.points(results))
+
+    def lead_over(self, others: Sequence[Point], weights: Weights | None = None) -> Estimate:
+        """The paired difference from other points for the same items."""
+        changes = (own._replace(value=own.value - other.value) for own, other in zip(self.points, others, strict=True))
+        return weighted_mean(changes, weights or self.weights, span=(-1, 1))
+
+    def bounds(self) -> Interval | None:
+        """The score in percent if every call that never reached the judge had been wrong, and right."""
+        if not any(result.lost for result in self.results):
+            return None
+        ends = ([_with_lost(result, is_right) for result in self.results] for is_right in (False, True))
+        low, high = (100 * weighted_mean(self.benchmark.points(results), self.weights).mean for results in ends)
+        return low, high
+
+
+def _with_lost(result: Result, is_right: bool) -> Result:
+    def outcome(order: Order) -> Outcome:
+        wanted = [index for index in order if (index in result.item.right) == is_right]
+        return wanted[0] if len(order) > 1 else 1e9 if wanted else -1e9
+
+    return (
+        replace(result, outcomes={**result.outcomes, **{o: outcome(o) for o in result.lost}}) if result.lost else result
+    )
+
+
+def summarise(run: Evaluation) -> Summary:
+    results = list(run.results.values())
+    scores, calls = Scores(run.benchmark, results), Counter(call for result in results for call in result.calls)
+    overall, longer = scores.overall.percent, scores.longer_answer_points()
+    baseline, over_longer = weighted_mean(longer, scores.weights).mean, scores.lead_over(longer)
+    del longer
+    sections = {name: weighted_mean(scores.points, weights).percent for name, weights in scores.sections.items()}
+    calibrated = calibration([probability for result in results for probability in result.probabilities])
+    if calibrated:
+        pairs = sum(len({frozenset(order) for order in result.outcomes if len(order) == 2}) for result in results)
+        calibrated["missing"] = pairs - calibrated["pairs"]
+    # Votes that stop once one side is far enough ahead overstate its share.
+    all_votes = run.settings["votes"] * sum(len(result.outcomes) for result in results)
+    is_overstated = bool(calibrated) and run.probabilities_from == "votes" and calls.total() < all_votes
+    gaps = list(_gaps(run, results))
+    notes = [*run.about["notes"], *gaps, *_notes(run, calls), *[STOPPED_VOTES] * is_overstated]
     if baseline >= _TOO_EASY and overall.clusters >= _FEWEST_PROMPTS:
         notes.append(
             f'"The longer wins" scores {100 * baseline:.1f}, so this data hardly tells a judge from that rule.'
         )
-    gains = [own._replace(value=own.value - other.value) for own, other in zip(points, longer, strict=True)]
-    low, high = difference_interval(estimate(gains, benchmark.overall(groups)))
-    probabilities = list(label_probabilities(run, finished))
-    calibrated = calibration([probability for _, probability in probabilities])
-    if is_overstated := bool(calibrated) and is_from_stopped_votes(run):
-        notes.append(STOPPED_VOTES)
-    lead = Lead(overall.mean, baseline, low / 100, high / 100, overall.clusters)
+    evidence = _Evidence(run, scores, calls, over_longer, None if is_overstated else calibrated)
     return Summary(
-        score=100 * overall.mean,
-        interval=share_interval(overall),
-        sections={name: 100 * section.mean for name, section in sections.items()},
-        section_intervals={name: share_interval(section) for name, section in sections.items()},
-        failures=dict(sorted(failures.items())),
-        format_rate=100 * sum(not (record.failure or record.flaw) for record in records) / len(records),
-        flaws=dict(sorted(Counter(record.flaw for record in records if record.flaw).items())),
+        score=overall.mean,
+        interval=overall.interval,
+        bounds=scores.bounds(),
+        sections={name: section.mean for name, section in sections.items()},
+        section_intervals={name: section.interval for name, section in sections.items()},
+        failures=_counted(calls, "failure"),
+        format_rate=100 * sum(n for call, n in calls.items() if not (call.failure or call.flaw)) / calls.total(),
+        flaws=_counted(calls, "flaw"),
         accuracy=_accuracy(results),
         bias=_bias(results),
         longer_answer_baseline=100 * baseline,
-        details=benchmark.details(results),
+        details=scores.benchmark.details(results),
         tokens={
-            "prompt": sum(record.prompt_tokens for record in records),
-            "completion": sum(record.completion_tokens for record in records),
+            "prompt": sum(result.prompt_tokens for result in results),
+            "completion": sum(result.completion_tokens for result in results),
         },
         items=len(results),
         prompts=overall.clusters,
-        judgments=len(records),
+        judgments=calls.total(),
         benchmark=run.settings["benchmark"],
         split=run.settings["split"],
-        rule=benchmark.rule,
+        rule=scores.benchmark.rule,
         partial=bool(gaps),
         notes=notes,
         judge=run.about["judge"],
         format=run.settings["format"],
-        findings=findings(run, finished, lead, probabilities, None if is_overstated else calibrated),
-        ties=sum(len(record.shown) == 2 and record.outcome == TIE for record in records),
+        findings=apply_rules(RULES, evidence),
+        ties=_counted(calls, "is_tie").get(True, 0),
         calibration=calibrated,
     )
 
 
-def longer_answer_points(benchmark: Benchmark, results: Sequence[Result]) -> Iterator[Point]:
-    items = [result.item for result in results]
-    return benchmark.points(
-        [Result(i, {shown: benchmark.longer_answer(i, shown) for shown in i.showings}) for i in items]
-    )
+def _counted(calls: Counter[Call], name: str) -> dict[Any, int]:
+    values = sorted({getattr(call, name) for call in calls} - {None, False})
+    return {value: sum(count for call, count in calls.items() if getattr(call, name) == value) for value in values}
 
 
-def _gaps(run: Evaluation, benchmark: Benchmark, results: Sequence[Result]) -> Iterator[str]:
-    if len(results) < len(run.items):
-        yield f"Partial: the run stopped after {len(results):,} of {len(run.items):,} items. Run it again to resume."
-    if shortfall := benchmark.shortfall([result.item for result in results], run.settings["split"]):
+def _gaps(run: Evaluation, results: Sequence[Result]) -> Iterator[str]:
+    if len(results) < run.count:
+        yield f"Partial: the run stopped after {len(results):,} of {run.count:,} items. Run it again to resume."
+    if shortfall := run.benchmark.shortfall([result.item for result in results], run.settings["split"]):
         yield f"Partial: {shortfall}. The score covers the sections present, and is not comparable with published ones."
-    elif len(run.items) < run.about["rows"]:
-        yield f"Partial: a random sample of {len(run.items):,} of the {run.about['rows']:,} pairs."
+    elif run.count < run.about["rows"]:
+        yield f"Partial: a random sample of {run.count:,} of the {run.about['rows']:,} pairs."
 
 
-def _choices(results: Sequence[Result]) -> list[tuple[Result, Showing]]:
-    return [(result, shown) for result in results for shown in result.outcomes if len(shown) > 1]
+def _notes(run: Evaluation, calls: Counter[Call]) -> Iterator[str]:
+    failures = _counted(calls, "failure")
+    if lost := failures.get("unreachable"):
+        yield f"The score counts {lost:,} calls as failures because they were lost or came back empty."
+    if too_long := failures.get("context_overflow"):
+        yield (
+            f"{too_long:,} prompts did not fit the judge's context, and count as failures in the score. With a longer "
+            "context, evaluate into another --out."
+        )
+    if cut := failures.get("truncated"):
+        yield f"{cut:,} outputs were cut off before a verdict, and count as failures in the score."
+    if run.settings["benchmark"] and all(call.failure for call in calls):
+        yield "No call gave a verdict, so the judge earns nothing, whatever the rule pays for a failure."
+
+
+def _choices(results: Sequence[Result]) -> Iterator[tuple[Result, Order]]:
+    return ((result, order) for result in results for order in result.outcomes if len(order) > 1)
 
 
 def _accuracy(results: Sequence[Result]) -> dict[str, float | None]:
     """Shares of verdicts that are right, with failures wrong, whatever the benchmark's rule."""
-    choices = _choices(results)
-    pairs = [(result, shown) for result, shown in choices if len(shown) == 2]
-    original = [(result, shown) for result, shown in pairs if shown[0] < shown[1]]
-    mirrored = [(result, shown) for result, shown in original if shown[::-1] in result.outcomes]
+
+    def pairs(is_swapped: bool) -> Iterator[tuple[Result, Order]]:
+        return ((r, order) for r, order in _choices(results) if len(order) == 2 and (order[0] > order[1]) == is_swapped)
+
+    mirrored = ((result, order) for result, order in pairs(False) if order[::-1] in result.outcomes)
     return {
-        "all": _percent(result.is_right(shown) for result, shown in choices),
-        "original_order": _percent(result.is_right(shown) for result, shown in original),
-        "swapped_order": _percent(result.is_right(shown) for result, shown in pairs if shown[0] > shown[1]),
-        "both_orders": _percent(result.is_right(shown) and result.is_right(shown[::-1]) for result, shown in mirrored),
+        "all": _percent(result.is_right(order) for result, order in _choices(results)),
+        "original_order": _percent(result.is_right(order) for result, order in pairs(False)),
+        "swapped_order": _percent(result.is_right(order) for result, order in pairs(True)),
+        "both_orders": _percent(result.is_right(order) and result.is_right(order[::-1]) for result, order in mirrored),
     }
 
 
 def _bias(results: Sequence[Result]) -> dict[str, float | None]:
-    decided = [(result, shown) for result, shown in _choices(results) if result.is_decided(shown)]
-    twice = [(r, shown) for r, shown in decided if len(shown) == 2 and r.is_decided(shown[::-1])]
-    unequal = [(r, shown, longest) for r, shown in decided if (longest := r.item.longest(shown)) is not None]
+    decided = [(result, order) for result, order in _choices(results) if result.is_decided(order)]
+    twice = ((r, order) for r, order in decided if len(order) == 2 and r.is_decided(order[::-1]))
+    unequal = [(r, order, longest) for r, order in decided if (longest := r.item.longest(order)) is not None]
     return {
-        "picks_first": _percent(result.outcomes[shown] == shown[0] for result, shown in decided),
-        "order_flips": _percent(result.outcomes[shown] != result.outcomes[shown[::-1]] for result, shown in twice),
-        "picks_longer": _percent(result.outcomes[shown] == longest for result, shown, longest in unequal),
+        "picks_first": _percent(result.outcomes[order] == order[0] for result, order in decided),
+        "order_flips": _percent(result.outcomes[order] != result.outcomes[order[::-1]] for result, order in twice),
+        "picks_longer": _percent(result.outcomes[order] == longest for result, order, longest in unequal),
         "longer_is_right": _percent(longest in result.item.right for result, _, longest in unequal),
     }
 
@@ -195,6 +248,71 @@ def _bias(results: Sequence[Result]) -> dict[str, float | None]:
 def _percent(values: Iterable[bool]) -> float | None:
     counted = list(values)
     return 100 * sum(counted) / len(counted) if counted else None
+
+
+@dataclass(frozen=True)
+class _Evidence:
+    run: Evaluation
+    scores: Scores
+    calls: Counter[Call]
+    over_longer: Estimate
+    calibration: Mapping[str, Any] | None
+
+    @property
+    def is_served(self) -> bool:
+        return " at http" in self.run.about["judge"]
+
+
+def _leaked_rubrics(found: _Evidence) -> Finding | None:
+    results = found.scores.results
+    if not (leaked := sum(result.rubric_saw_label for result in results)):
+        return None
+    evidence = (
+        f"The score is too high: the rubrics of {leaked:,} of {len(results):,} rows were made with the label in view."
+    )
+    remedy = "Score with --rubric-mode own, or with rubrics that were written from the prompt alone."
+    return Finding("leaked_rubrics", "error", evidence, remedy)
+
+
+def _failed_calls(found: _Evidence) -> Iterator[Finding]:
+    calls, total = found.calls, found.calls.total()
+    cut = sum(count for call, count in calls.items() if "truncated" in (call.failure, call.flaw))
+    if truncated := truncation(cut, total, "--max-new-tokens, or the judge's context if the replies have filled it"):
+        yield truncated
+    for failure, count in _counted(calls, "failure").items():
+        if failure in _FAILURES and count >= _FAILING * total:
+            what, remedy = _FAILURES[failure]
+            yield Finding(failure, "warning", f"Calls {what}: {count:,} of {total:,} ({count / total:.0%}).", remedy)
+    if (ties := _counted(calls, "is_tie").get(True, 0)) >= _MOSTLY_TIES * total:
+        evidence = f"The judge seldom decides: {ties:,} of its {total:,} judgments are ties."
+        yield Finding("mostly_ties", "warning", evidence, "Use a prompt that allows none.")
+
+
+def _verdicts(found: _Evidence) -> list[Finding]:
+    if all(call.failure for call in found.calls):
+        return []
+    choices, cluster = [], found.scores.benchmark.cluster
+    for result, order in _choices(found.scores.results):
+        if result.is_decided(order):
+            item, longest = result.item, result.item.longest(order)
+            picked, right = order.index(result.outcomes[order]), [index in item.right for index in order].index(True)
+            longer = None if longest is None else order.index(longest)
+            choices.append(Choice(cluster(item), picked, right, longer, len(order)))
+    return diagnose(choices, found.over_longer, score=found.scores.overall.mean, served=found.is_served)
+
+
+def _rubrics(found: _Evidence) -> Finding | None:
+    results = found.run.results
+    written = ((results[index].item.prompt, rubric) for index, rubric in found.run.rubrics if index in results)
+    return stock_rubric(written, found.is_served)
+
+
+def _confidence(found: _Evidence) -> Finding | None:
+    chances = ((result.item.prompt, chance) for result in found.scores.results for chance in result.probabilities)
+    return found.calibration and overconfidence(chances, found.calibration, found.run.probabilities_from == "votes")
+
+
+RULES = (_leaked_rubrics, _failed_calls, _verdicts, _rubrics, _confidence)
 
 
 def side_figures(summary: Summary) -> list[tuple[str, str]]:
@@ -229,6 +347,8 @@ def _calibration_figures(found: Mapping[str, Any]) -> list[tuple[str, str]]:
         ("Brier score", f"{found['brier']:.4f}"),
         ("Calibration error", f"{found['ece']:.3f}"),
     ]
+    if found["missing"]:
+        figures.append(("Pairs without a probability", f"{found['missing']:,}"))
     if surer["coverage"] < 100:
         figures.append((f"Right on its surest {surer['coverage']:.0f}%", f"{surer['accuracy']:.1f}%"))
     return figures

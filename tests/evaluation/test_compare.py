@@ -3,11 +3,14 @@ import json
 import pytest
 from pytest import approx
 
-from rubric_rm import RubricRMError
-from rubric_rm.evaluation import compare_many, compare_runs
-from tests.evaluation.conftest import pairs
+from rubric_rm import Grader, RubricRMError
+from rubric_rm.clients import Completion, Sampling
+from rubric_rm.evaluation import compare_many, compare_runs, evaluate, evaluate_many
+from rubric_rm.grading import grade
+from tests.evaluation.conftest import ScriptedClient, pairs, scripted, write_lines
 from tests.evaluation.test_benchmarks import rewardbench
-from tests.scripted_server import judgment, prefers_good, prefers_longer
+from tests.scripted_server import ScriptedServer, judgment, prefers_good, prefers_longer
+from tests.test_grader import has_the_word
 
 
 def fails_on(*numbers):
@@ -41,7 +44,7 @@ def test_only_shared_items_are_compared(score, tmp_path):
 
 
 def test_one_fixed_pair_proves_nothing(score, tmp_path):
-    score(pairs(1), lambda call: "Hm.", out=tmp_path / "a")
+    score(pairs(1), lambda call: "Hm.", out=tmp_path / "a", keep_unparsable=True)
     score(pairs(1), prefers_good, out=tmp_path / "b")
     found = compare_runs(tmp_path / "a", tmp_path / "b")
     assert found.difference == 100 and not found.significant
@@ -98,3 +101,72 @@ def test_a_part_of_a_benchmark_is_labelled_so(score, tmp_path):
     for name in "ab":
         score(rewardbench(4), prefers_good, benchmark="rewardbench", out=tmp_path / name)
     assert "Partial: 4 rows where RewardBench has 2,985" in compare_many([tmp_path / "a", tmp_path / "b"]).markdown()
+
+
+def test_tokens_stand_beside_the_score(score, tmp_path):
+    score(pairs(4), prefers_good, out=tmp_path / "a")
+    score(pairs(4), lambda call: Completion(text=prefers_good(call), prompt_tokens=600), out=tmp_path / "b")
+    headings, *rows = compare_many([tmp_path / "a", tmp_path / "b"]).table()
+    assert [row[headings.index("Tokens an item")] for row in rows] == ["30", "1,200"]
+
+
+def test_judges_against_benchmarks_with_the_spread_over_seeds(tmp_path, rubric_rm):
+    bench, own = write_lines(tmp_path / "rb.jsonl", rewardbench(10)), write_lines(tmp_path / "own.jsonl", pairs(20))
+    wrong = {"base": range(5), "grpo-seed1": range(2), "grpo-seed2": range(0)}
+    for name, numbers in wrong.items():
+        judge = scripted(fails_on(*numbers))
+        judge.client.identity = name
+        evaluate_many([f"rewardbench={bench}", own], judge, tmp_path / name)
+    found = json.loads(rubric_rm("compare", *(tmp_path / name for name in wrong), "--json").stdout)
+    base, grpo = found["judges"]
+    assert (base["name"], base["mean"], grpo["name"], grpo["mean"]) == ("base", 75, "grpo", 95)
+    assert grpo["scores"]["RewardBench"] == {"mean": 95, "spread": approx(50**0.5), "runs": 2}
+    assert [run["difference"] for run in found["runs"] if run["benchmark"] == "own.jsonl"] == [None, 15, 25]
+    assert (
+        "| grpo | 95.00 ± 7.07 (2) | 95.00 ± 7.07 (2) | 95.00 |"
+        in compare_many([tmp_path / n for n in wrong]).markdown()
+    )
+
+
+def test_runs_of_one_judge_are_averaged_only_if_their_seeds_differ(score, tmp_path):
+    data = write_lines(tmp_path / "rows.jsonl", pairs(4))
+    for name, seed in (("a", 0), ("b", 1), ("c", 1)):
+        evaluate(data, scripted(prefers_good, None, Sampling(temperature=1, seed=seed)), tmp_path / name)
+    (judge,) = compare_many([tmp_path / "a", tmp_path / "b"]).judges
+    assert judge["scores"]["Pairs"]["runs"] == 2 and not compare_many([tmp_path / "b", tmp_path / "c"]).judges
+
+
+def test_eval_takes_several_benchmarks_under_one_cap(tmp_path, rubric_rm):
+    bench, own = write_lines(tmp_path / "rb.jsonl", rewardbench(4)), write_lines(tmp_path / "own.jsonl", pairs(3))
+    with ScriptedServer(prefers_good) as server:
+        command = "eval", f"rewardbench={bench}", own, "--judge", server.url, "--out", tmp_path / "out"
+        assert json.loads(rubric_rm(*command, "--dry-run", "--json").stdout)["calls"] == 10 and not server.calls
+        assert "--max-calls" in rubric_rm(*command, "--max-calls", 7, ok=False).stderr and len(server.calls) == 7
+        assert "RewardBench  own.jsonl    Mean" in rubric_rm(*command).stdout and len(server.calls) == 10
+
+
+def graded(folder, responses, script=has_the_word):
+    rows = [{"prompt": f"q{n}", "response": text, "rubric": ["red", "green"]} for n, text in responses.items()]
+    grade(write_lines(folder.with_suffix(".jsonl"), rows), Grader(ScriptedClient(script)), folder)
+    return folder
+
+
+def test_two_policies_grades_are_paired_by_prompt(tmp_path, rubric_rm):
+    before = graded(tmp_path / "before", {n: "red" if n % 2 else "none" for n in range(40)})
+    after = graded(tmp_path / "after", {n: "red green" if n % 2 else "red" for n in reversed(range(1, 41))} | {1: "no"})
+    found = compare_runs(before, after)
+    assert (found.items, len(found.fixed), len(found.broken), found.significant) == (39, 38, 1, True)
+    assert found.difference == approx(100 * 18.5 / 39) == found.after - found.before
+    assert "The second run is better" in rubric_rm("compare", before, after, "--out", tmp_path / "page.html").stdout
+
+
+def test_failed_grades_leave_bounds_in_the_place_of_a_difference(tmp_path, score):
+    before = graded(tmp_path / "before", dict.fromkeys(range(60), "red"))
+    responses = {n: "red green" if n % 2 else "stuck" for n in range(60)}
+    after = graded(tmp_path / "after", responses, lambda call: "Hm." if "stuck" in call.shown else has_the_word(call))
+    found = compare_runs(before, after)
+    assert (found.difference, found.significant, found.bounds) == (None, False, (0, 50))
+    assert "between +0.0 and +50.0" in compare_many([before, after]).markdown()
+    score(pairs(2), prefers_good, out=tmp_path / "eval")
+    with pytest.raises(RubricRMError, match="but not both"):
+        compare_runs(before, tmp_path / "eval")

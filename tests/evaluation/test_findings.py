@@ -7,8 +7,9 @@ from collections import Counter
 import pytest
 
 from rubric_rm import Failure
+from rubric_rm.analysis.diagnosis import Choice, diagnose
 from rubric_rm.clients import Completion
-from rubric_rm.runs.diagnosis import Choice, diagnose
+from rubric_rm.evaluation import evaluate
 from tests.evaluation.conftest import write_lines
 from tests.scripted_server import ScriptedServer, judgment
 
@@ -115,3 +116,13 @@ def test_the_commands_open_with_the_findings(rubric_rm, tmp_path):
         shown = rubric_rm("eval", data, "--judge", server.url, "--out", tmp_path / "run").stdout
     (finding,) = json.loads(rubric_rm("report", tmp_path / "run", "--json").stdout)["findings"]
     assert shown.startswith(finding) and "24 of its 24 verdicts are A" in finding
+
+
+def test_a_served_judge_gets_remedies_that_need_no_training(score, tmp_path):
+    rows, script = lengths_vary(200), judge(first=0.3, longer=0.5)
+    with ScriptedServer(lambda call: script(call).text) as server:
+        served = evaluate(write_lines(tmp_path / "pairs.jsonl", rows), server.url, tmp_path / "run").findings
+    assert {finding.code for finding in served} == {"position_bias", "length_bias"}
+    assert all("rubric-rm tune" in finding.remedy and "rain it" not in finding for finding in served)
+    assert "guideline:FILE" in served[1] and "--rubric" in served[1]
+    assert all("rain it" in finding.remedy for finding in score(rows, script).findings)

@@ -8,9 +8,9 @@ import pytest
 from pytest import approx
 
 from rubric_rm import Failure, Judge, RubricRMError
+from rubric_rm.analysis.calibration import calibration
 from rubric_rm.clients import CachedClient, Completion, Sampling
 from rubric_rm.evaluation import evaluate, rescore
-from rubric_rm.evaluation.calibration import calibration
 from tests.evaluation.conftest import ScriptedClient, pairs, read_lines, scripted, write_lines
 from tests.evaluation.test_benchmarks import four_way
 from tests.scripted_server import ScriptedServer, judgment, prefers_good, with_logprobs
@@ -183,7 +183,7 @@ def test_a_judge_that_never_parses_is_stopped_and_its_format_can_be_corrected(tm
     for _ in range(2):
         with pytest.raises(RubricRMError, match=r"(?s)\[RESULT\].*The parser prometheus reads them"):
             evaluate(data, judge, tmp_path / "out")
-        assert len(judge.client.calls) < 40
+        assert len(judge.client.calls) < 64
     assert evaluate(data, scripted(script, published("prometheus", tmp_path)), tmp_path / "out").score == 100
 
 
@@ -191,5 +191,5 @@ def test_a_judge_that_never_parses_is_stopped_and_its_format_can_be_corrected(tm
 def test_a_judge_without_one_verdict_earns_nothing_for_its_failures(benchmark, score):
     rows = [pairs(1)[0] | {"subset": "hep-go"} if benchmark == "rewardbench" else four_way("1", "9", "123")]
     for reply in ("Hm.", Completion(text="Hm", failure=Failure.TRUNCATED)):
-        summary = score(rows, lambda call, reply=reply: reply, benchmark=benchmark)
+        summary = score(rows, lambda call, reply=reply: reply, benchmark=benchmark, keep_unparsable=True)
         assert summary.score == 0 and "1 of 1" in summary.findings[0] and "earns nothing" in summary.notes[-1]

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from rubric_rm.clients import Completion
 from rubric_rm.evaluation import compare_many
 from tests.evaluation.conftest import pairs
 from tests.evaluation.test_benchmarks import four_way, reads_numbers
@@ -111,3 +112,30 @@ def test_the_comparison(browser, score, tmp_path):
     noise, collapse = page.locator("#findings li").all_inner_texts()
     assert "items: alike scores 100.0 and sound 100.0" in noise
     assert collapse.startswith("<img src=x>: The judge has collapsed")
+
+
+def test_the_comparison_links_to_the_items_that_changed(browser, score, tmp_path):
+    rows = [row | {"id": f"p #{n}&"} for n, row in enumerate(pairs(60))]
+    score(rows, lambda call: judgment("A") if "question 57" in call.shown else prefers_good(call), out=tmp_path / "a b")
+    score(rows, prefers_good, out=tmp_path / "c")
+    compare_many([tmp_path / "a b", tmp_path / "c"], tmp_path / "tables")
+    page = browser.new_page()
+    page.goto((tmp_path / "tables/comparison.html").as_uri())
+    page.click("text=c fixed 1")
+    page.click("text=before: 0.50")
+    page.wait_for_selector("#transcript .columns")
+    assert page.inner_text("#count") == "1 to 1 of 1" and "question 57" in page.inner_text("#transcript")
+    assert "wrong" in page.inner_text(".tabs")
+
+
+def test_the_search_covers_responses_and_the_surest_mistakes_come_first(report):
+    def script(call):
+        chance = {"question 3": 0.4, "question 5": 0.01}.get(call.shown.split("\n")[1], 0.9)
+        chance = chance if call.responses[0].startswith("good") else 1 - chance
+        return Completion(text=judgment("AB"[chance < 0.5]), chance_of_a=chance)
+
+    page = report(pairs(8), script)
+    page.select_option("#order", index=1)
+    assert page.locator("#list button div:first-child").all_inner_texts()[:2] == ["question 5", "question 3"]
+    page.fill("#search", "good answer answer")
+    assert page.inner_text("#count") == "1 to 2 of 2"

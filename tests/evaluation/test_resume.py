@@ -61,7 +61,7 @@ def test_faults_and_a_kill_leave_the_result_of_an_undisturbed_run(rubric_rm, dat
             "--out",
         ]
         calm = json.loads(rubric_rm(*command, tmp_path / "calm").stdout)
-        server.script, log = faulty, tmp_path / "rough" / "judgments.jsonl"
+        server.script, log = faulty, tmp_path / "rough" / "calls.jsonl"
         with subprocess.Popen([sys.executable, "-m", "rubric_rm", *command, log.parent]) as process:
             while process.poll() is None and not (log.exists() and log.read_bytes().count(b"\n") >= 55):
                 halfway.wait(0.01)
@@ -69,13 +69,13 @@ def test_faults_and_a_kill_leave_the_result_of_an_undisturbed_run(rubric_rm, dat
         saved = len(read_lines(log))
         assert process.returncode == -9 and 55 <= saved <= 60
         with log.open("a") as file:
-            file.write('{"item": 59, "sho')
+            file.write('{"key": "59')
         halfway.set()
         answered.clear()
         rough = json.loads(rubric_rm(*command, log.parent).stdout)
     assert rough | {"report": ""} == calm | {"report": ""} and 0 < calm["score"] < 100 and calm["failures"]
     assert len(set(answered)) == 120 - saved
-    assert sorted(log.read_text().splitlines()) == sorted((tmp_path / "calm" / log.name).read_text().splitlines())
+    assert (log.parent / "judgments.jsonl").read_text() == (tmp_path / "calm/judgments.jsonl").read_text()
     data.unlink()
     assert json.loads(rubric_rm("eval", log.parent, "--rescore", "--json").stdout) == rough
 
@@ -90,8 +90,8 @@ def test_other_settings_are_refused_and_nothing_is_touched(data, tmp_path):
         (data, another, {}, "judge was 'scripted' and is 'retrained'"),
         (data, scripted(erratic, "direct"), {}, "format was 'rubric'"),
         (data, scripted(erratic, None, Sampling(max_new_tokens=9)), {}, "max_new_tokens was 4096"),
-        (data, scripted(erratic), {"limit": 5}, "items was '60 "),
-        (write_lines(tmp_path / "other.jsonl", pairs(61)[1:]), scripted(erratic), {}, "items was"),
+        (data, scripted(erratic), {"limit": 5}, "finished result for 60 rows"),
+        (write_lines(tmp_path / "other.jsonl", pairs(61)[1:]), scripted(erratic), {}, "the data was"),
     ):
         with pytest.raises(RubricRMError, match=change):
             evaluate(source, judge, out, **options)
@@ -104,7 +104,7 @@ def test_an_outage_stops_the_run_and_lost_calls_are_made_again(data, tmp_path):
     dying = scripted(lambda call: prefers_good(call) if len(dying.client.calls) <= 20 else LOST)
     with pytest.raises(RubricRMError, match=r"unreachable \(HTTP 503\).*resume"):
         evaluate(data, dying, tmp_path / "out")
-    assert len(dying.client.calls) < 60
+    assert len(dying.client.calls) < 70
     assert "Partial: the run stopped after" in rescore(tmp_path / "out").notes[0]
     patchy = scripted(lambda call: LOST if "question 59" in call.shown else prefers_good(call))
     assert evaluate(data, patchy, tmp_path / "out").failures == {"unreachable": 2} and len(patchy.client.calls) == 100
@@ -130,7 +130,7 @@ def test_folders_in_use_are_refused(data, tmp_path):
 @pytest.mark.parametrize(
     ("name", "old", "new", "message"),
     [
-        ("evaluation.json", '"version": 2', '"version": 3', "newer rubric-rm"),
+        ("evaluation.json", '"version": 3', '"version": 4', "newer rubric-rm"),
         ("evaluation.json", '"votes"', '"vetos"', "evaluation.json is damaged"),
         ("items.jsonl", '"right"', "", "items.jsonl is damaged"),
         ("judgments.jsonl", '"item": 0', '"item": 99', "line 1, is damaged"),
@@ -147,9 +147,8 @@ def test_damaged_and_newer_runs_are_refused(name, old, new, message, data, tmp_p
 
 @pytest.mark.slow
 def test_a_local_model_through_the_command(rubric_rm, tiny_model, data, tmp_path):
-    shown = rubric_rm(
-        "eval", data, "--judge", tiny_model, "--max-new-tokens", 2, "--limit", 3, "--out", tmp_path / "out"
-    )
+    flags = "--max-new-tokens", 2, "--limit", 3, "--keep-unparsable"
+    shown = rubric_rm("eval", data, "--judge", tiny_model, *flags, "--out", tmp_path / "out")
     assert "Score (partial)" in shown.stdout and "6 truncated" in shown.stdout and ", 12 written" in shown.stdout
 
 

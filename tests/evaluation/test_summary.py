@@ -4,7 +4,7 @@ import pytest
 from pytest import approx
 
 from rubric_rm import Failure
-from rubric_rm.analysis.intervals import Point, difference_interval, estimate, share_interval
+from rubric_rm.analysis.estimates import Point, weighted_mean
 from rubric_rm.clients import Completion, Sampling
 from rubric_rm.evaluation import evaluate
 from tests.evaluation.conftest import pairs, read_lines, scripted, write_lines
@@ -94,9 +94,9 @@ def test_intervals_cover_the_truth_95_times_in_100():
                 points.append(Point(str(cluster), group, generator.random() < chance))
                 changes.append(Point(str(cluster), group, (generator.random() < chance) - points[-1].value))
         weights = {"small": 0.5, "large": 0.5}
-        low, high = share_interval(estimate(points, weights))
+        low, high = weighted_mean(points, weights).percent.interval
         covered += low <= 70 <= high
-        low, high = difference_interval(estimate(changes, weights))
+        low, high = weighted_mean(changes, weights, span=(-1, 1)).interval
         covered_difference += low <= 0 <= high
     # Forty prompts cannot rule out one that flips whole, so the paired interval is cautious. test_coverage.py bounds
     # its width on large sets.

@@ -44,7 +44,7 @@ def test_empty_replies_are_retried_at_once(server, run):
 def test_empty_replies_that_outlast_the_retries_are_made_again_on_resuming(server, run, tmp_path):
     server.script = lambda call: "" if "question 3" in call.shown else prefers_good(call)
     summary = run(retries=1, cache=tmp_path / "cache.db")
-    assert summary.failures == {"unreachable": 2} and "came back empty" in summary.notes[0]
+    assert summary.failures == {"unreachable": 2} and "came back empty" in summary.notes[1]
     server.script, server.calls = prefers_good, []
     assert run(cache=tmp_path / "cache.db").score == 100 and len(server.calls) == 2
 
@@ -55,9 +55,11 @@ def test_empty_replies_that_an_earlier_release_stored_are_made_again(server, run
     empty, unclear, *rest = read_lines(path)
     failed = {"outcome": None, "failure": "unparsable", "flaw": "missing_rubric"}
     write_lines(path, [empty | failed | {"text": ""}, unclear | failed | {"text": "Hm."}, *rest])
+    saved = json.loads(header.read_text())
     header.write_text(
-        json.dumps({key: value for key, value in json.loads(header.read_text()).items() if key != "served"})
+        json.dumps({"version": 1, "settings": saved["settings"] | {"items": "10"}, "about": saved["about"]})
     )
+    (tmp_path / "out/calls.jsonl").unlink()
     assert rescore(tmp_path / "out").failures == {"unparsable": 1, "unreachable": 1}
     server.calls.clear()
     assert run().failures == {"unparsable": 1} and len(server.calls) == 1
@@ -71,7 +73,7 @@ def test_a_run_stops_at_another_models_reply_and_resumes_only_with_the_first(ser
     for message in ("changed during the run, from 'old' to 'new'", "holds answers of 'old'.*changed to 'new'"):
         with pytest.raises(RubricRMError, match=message):
             run()
-        assert len(read_lines(tmp_path / "out/judgments.jsonl")) == 6
+        assert len(read_lines(tmp_path / "out/calls.jsonl")) == 6
     server.script = old
     assert run().score == 100
 
@@ -88,7 +90,7 @@ def test_a_restart_with_other_weights_under_the_same_name_adds_no_judgment(model
     for _ in range(2):
         with pytest.raises(RubricRMError, match=r"'/runs/old'.*'/runs/new'"):
             run(model=model)
-        assert len(read_lines(tmp_path / "out/judgments.jsonl")) == 6
+        assert len(read_lines(tmp_path / "out/calls.jsonl")) == 6
 
 
 def test_a_swap_that_loses_no_call_gives_no_score(server, run, tmp_path):

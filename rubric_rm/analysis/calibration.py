@@ -2,45 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from rubric_rm.evaluation.items import TIE, Result
-from rubric_rm.evaluation.store import Evaluation
-from rubric_rm.judging.schedules import mean_over_orders
+from rubric_rm.analysis.estimates import is_clear
+from rubric_rm.analysis.findings import Finding
 
-_BINS, _COVERAGE_STEPS = 10, 20
+_BINS, _COVERAGE_STEPS, _OVERCONFIDENT = 10, 20, 5
 _SURE = 1e-6  # the nearest that a probability counts as being to 0 or 1, when a temperature is fitted
-
-
-def label_probabilities(run: Evaluation, results: Mapping[int, Result]) -> Iterator[tuple[int, float]]:
-    """Each pair's item, and the probability that the judge gave to its label, averaged over the orders judged.
-
-    It is the judge's own where it gave one, and else the share of several votes. One plain verdict gives none, and
-    nor does a pair of which one order failed, since the other holds the judge's liking for a position.
-    """
-    has_own = run.has_probabilities
-    if not has_own and run.settings["votes"] == 1:
-        return
-    for index, result in results.items():
-        right = result.item.right
-        pairs = (shown if shown[0] in right else shown[::-1] for shown in result.outcomes if len(shown) == 2)
-        for shown in dict.fromkeys(pairs):
-            orders = [run.votes(index, order) for order in (shown, shown[::-1])]
-            if has_own and all(r.probability is None and r.outcome != TIE for votes in orders for r in votes):
-                continue
-            if any(votes and all(record.failure for record in votes) for votes in orders):
-                continue
-            cast = ([r.plain_vote if r.probability is None else r.probability for r in votes] for votes in orders)
-            if (probability := mean_over_orders(*cast)) is not None:
-                yield index, probability
-
-
-def is_from_stopped_votes(run: Evaluation) -> bool:
-    """Votes that stop once one side is far enough ahead overstate its share."""
-    return not run.has_probabilities and len(run.records) < run.settings["votes"] * len({c[:2] for c in run.records})
 
 
 def calibration(probabilities: Sequence[float]) -> dict[str, Any] | None:
@@ -71,6 +42,23 @@ def calibration(probabilities: Sequence[float]) -> dict[str, Any] | None:
             for threshold in thresholds
         ],
     }
+
+
+def overconfidence(
+    probabilities: Iterable[tuple[Hashable, float]], found: Mapping[str, Any], are_votes: bool
+) -> Finding | None:
+    """From each pair's prompt and the probability of its label, and what `calibration` has `found` in them."""
+    excess = ((prompt, max(p, 1 - p) - (p > 0.5)) for prompt, p in probabilities if p != 0.5)
+    if found["confidence"] - found["accuracy"] < _OVERCONFIDENT or not is_clear(excess):
+        return None
+    evidence = (
+        f"The judge is overconfident: it is {found['confidence']:.1f}% sure on average, and right in "
+        f"{found['accuracy']:.1f}% of {found['pairs']:,} pairs."
+    )
+    remedy = "Fit its probabilities to your labels (rubric-rm tune --only calibration)"
+    remedy = "These are shares of votes, so raise --votes or --temperature" if are_votes else remedy
+    plot = "Until then, take any threshold from the report's plot of accuracy against coverage."
+    return Finding("overconfident", "warning", evidence, f"{remedy}. {plot}")
 
 
 def _group(confidence: Any, right: Any) -> dict[str, Any]:

@@ -1,0 +1,383 @@
+"""The paired differences between evaluations, or between folders of grades."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from rubric_rm.analysis.estimates import Estimate, Interval, Weights, mean, text_key, weighted_mean
+from rubric_rm.analysis.findings import Finding
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.folders import damaged, read_json
+from rubric_rm.core.options import OptionsOf, PathLike
+from rubric_rm.core.progress import Progress, no_progress
+from rubric_rm.evaluation.evaluating import RUBRIC_MODES, evaluate, resolve
+from rubric_rm.evaluation.folder import EVALUATIONS, SUMMARY_FILE, Evaluation, read_items
+from rubric_rm.evaluation.items import Result
+from rubric_rm.evaluation.standings import MARKDOWN_FILE, PAGE_FILE, Standings, by_judge
+from rubric_rm.evaluation.summary import Scores, summarise
+from rubric_rm.judging.judge import Judge, PairJudge
+from rubric_rm.store import CallEstimate, CallLimitError
+
+_Options = Annotated[Any, OptionsOf(evaluate)]
+_MOST_NAMED = 3
+_GRADES_HEADER, _GRADES_VERSION = "grading.json", 1
+_FROM_SUMMARY = "judge format score interval sections longer_answer_baseline bias ties failures findings items"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Difference:
+    """The second run's score minus the first's, on the items that both have finished.
+
+    `sections` holds the same five figures for each section. `fixed` and `broken` list the items that earn more, or
+    less, in the second run, those that moved most first. Where grades have failed, `bounds` is the difference if each
+    had gone one way, and the other. If that exceeds the margin, `difference` and `interval` are None.
+    """
+
+    before: float
+    after: float
+    difference: float | None
+    interval: Interval | None
+    significant: bool
+    sections: dict[str, dict[str, Any]]
+    items: int
+    fixed: list[dict[str, Any]]
+    broken: list[dict[str, Any]]
+    notes: list[str]
+    findings: list[Finding] = field(default_factory=list)
+    bounds: Interval | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        """The fields as plain data, as the command prints them under `--json`."""
+        return asdict(self)
+
+
+def compare_runs(before: PathLike, after: PathLike) -> Difference:
+    """Compare two folders written by `evaluate`, or two written by `grade`. Items are matched by their content."""
+    standings, difference = compare([before, after], one_benchmark=True)
+    assert difference is not None
+    return replace(difference, findings=standings.findings, notes=standings.notes)
+
+
+def compare_many(runs: Sequence[PathLike], out: PathLike | None = None) -> Standings:
+    """One table of two or more folders. `out` is a .html or .md file, or a folder for both.
+
+    Evaluations on several benchmarks, or with several seeds, also give a table of judges against benchmarks.
+    """
+    standings = compare(runs)[0]
+    if out is not None:
+        standings.write(Path(out).expanduser())
+    return standings
+
+
+def compare_rubric_modes(
+    data: PathLike, judge: PairJudge, out: PathLike, *, progress: Progress = no_progress, **options: _Options
+) -> Standings | CallEstimate:
+    """Evaluate `judge` with no rubric, its own and the given one, each in a folder of `out`, and compare the three.
+
+    `options` are those of `evaluate`.
+    """
+    # The given rubrics go first, so that what is wrong with them is found before any call.
+    runs = {mode: {"data": data, "rubric_mode": mode, "rubric": None} for mode in reversed(RUBRIC_MODES)}
+    runs["given"]["rubric"] = options.get("rubric")
+    return _evaluate_each(runs, RUBRIC_MODES, judge, out, options | {"progress": progress})
+
+
+def evaluate_many(
+    data: Sequence[PathLike], judge: PairJudge, out: PathLike, *, progress: Progress = no_progress, **options: _Options
+) -> Standings | CallEstimate:
+    """Evaluate `judge` on each of several benchmarks or files, in a folder of `out` that is named after it.
+
+    `options` are those of `evaluate`. `compare_many` takes `out` as it is.
+    """
+    names = [resolve(os.fspath(each), None)[1] or Path(each).name.partition(".")[0] for each in data]
+    if len(set(names)) < len(names) or not all(names):
+        raise RubricRMError(f"The data have no distinct names ({', '.join(names)}). Evaluate each into its own --out.")
+    runs = {name: {"data": each} for name, each in zip(names, data, strict=True)}
+    return _evaluate_each(runs, names, judge, out, options | {"progress": progress})
+
+
+def _evaluate_each(
+    runs: dict[str, dict[str, Any]], order: Sequence[str], judge: PairJudge, out: PathLike, options: dict[str, Any]
+) -> Standings | CallEstimate:
+    folder, done = Path(out).expanduser(), list[Any]()
+    others = (path for path in folder.glob("[!.]*") if path.name not in (*runs, PAGE_FILE, MARKDOWN_FILE))
+    if folder.is_file() or not all((path / EVALUATIONS.header).is_file() for path in others):
+        raise RubricRMError(f"{folder} holds other files. Choose an empty or new folder for --out.")
+    with Judge.opened(judge) as opened:
+        for name, own in runs.items():
+            if (left := options.get("max_calls")) is not None and (left := left - sum(run.calls for run in done)) < 1:
+                raise CallLimitError(f"Stopped at --max-calls {options['max_calls']}. Run the same command to go on.")
+            done.append(evaluate(judge=opened, out=folder / name, **options | own | {"max_calls": left}))
+    notes = list(dict.fromkeys(note for run in done for note in run.notes))
+    if options.get("dry_run"):
+        counts = ("calls", "prompt_tokens", "reused", "rows")
+        return CallEstimate(notes=notes, **{count: sum(getattr(run, count) for run in done) for count in counts})
+    standings = compare([folder / name for name in order], are_parts=True)[0]
+    standings = replace(standings, notes=list(dict.fromkeys(notes + standings.notes)))
+    standings.write(folder)
+    return standings
+
+
+class _Table(NamedTuple):
+    """Runs on the same items. `difference` takes the places of two of the `rows`."""
+
+    title: str
+    rows: list[dict[str, Any]]
+    notes: list[str]
+    difference: Callable[[int, int], Difference]
+
+
+def compare(
+    runs: Sequence[PathLike], *, one_benchmark: bool = False, are_parts: bool = False
+) -> tuple[Standings, Difference | None]:
+    """The standings, and the difference if these are two runs on one benchmark."""
+    given = [] if isinstance(runs, str) else [Path(run).expanduser() for run in runs]
+    parts = [sorted(path.parent for path in folder.glob(f"*/{EVALUATIONS.header}")) for folder in given]
+    folders = [path for folder, inside in zip(given, parts, strict=True) for path in inside or [folder]]
+    if len(folders) < 2:
+        raise RubricRMError("There is nothing to compare. Give the --out of two or more evaluations.")
+    names = dict(zip(folders, _short_names(folders), strict=True))
+    if any((folder / _GRADES_HEADER).is_file() for folder in folders):
+        tables = [_grades(folders, names)]
+    else:
+        groups = _by_benchmark([Evaluation.read(folder) for folder in folders])
+        is_unrelated = all(len(group) == 1 and not group[0].settings["benchmark"] for group in groups)
+        if len(groups) > 1 and (one_benchmark or (is_unrelated and not (are_parts or any(parts)))):
+            first, other = groups[0][0], groups[1][0]
+            scored = (
+                f"{first.folder} is scored as {first.benchmark.title} and {other.folder} as {other.benchmark.title}"
+            )
+            raise RubricRMError(f"{scored}, and they have no item in common. Evaluate all judges on the same data.")
+        tables = [_evaluations(group, names, is_alone=len(groups) == 1) for group in groups]
+    findings, changes = list[Finding](), list[Difference]()
+    for table in tables:
+        pairs = [(0, later) for later in range(1, len(table.rows))]
+        best_two = sorted(sorted(range(len(table.rows)), key=lambda n: -(table.rows[n]["score"] or 0))[:2])
+        found = {pair: table.difference(*pair) for pair in [*pairs, *[(best_two[0], best_two[-1])] * bool(best_two[0])]}
+        for later, row in enumerate(table.rows):
+            row |= {"benchmark": table.title, **_change_fields(found.get((0, later)))}
+        close = [(table.rows[a]["name"], table.rows[b]["name"], change) for (a, b), change in found.items()]
+        findings += _within_noise([each for each in close if each[2].interval and not each[2].significant])
+        changes += [found[pair] for pair in pairs]
+    rows = [row for table in tables for row in table.rows]
+    standings = Standings(
+        title=", ".join(table.title for table in tables),
+        items=sum(table.rows[0]["items"] for table in tables),
+        runs=rows,
+        findings=[*findings, *_faults(rows)],
+        notes=[note for table in tables for note in table.notes],
+        judges=by_judge(rows),
+        changes=changes,
+    )
+    return standings, changes[0] if len(rows) == 2 and changes else None
+
+
+def _by_benchmark(runs: Sequence[Evaluation]) -> list[list[Evaluation]]:
+    """A run joins the first group of its benchmark with which it has an item in common."""
+    groups: list[tuple[list[Evaluation], set[Hashable]]] = []
+    for run in runs:
+        keys = set(_by_content(run))
+        for group, shared in groups:
+            if group[0].benchmark.name == run.benchmark.name and not shared.isdisjoint(keys):
+                group.append(run)
+                shared &= keys
+                break
+        else:
+            groups.append(([run], keys))
+    return [group for group, _ in groups]
+
+
+def _by_content(run: Evaluation) -> dict[Hashable, int]:
+    """Each result's place, by its item's content. Items that are equal are told apart by their order."""
+    places: dict[Hashable, int] = {}
+    repeats: Counter[int] = Counter()
+    for index, result in run.results.items():
+        if (key := result.item.key) in places:
+            repeats[key] += 1
+        places[(key, repeats[key]) if key in repeats else key] = index
+    return places
+
+
+def _evaluations(runs: list[Evaluation], names: dict[Path, str], is_alone: bool) -> _Table:
+    places = [_by_content(run) for run in runs]
+    shared = [key for key in places[0] if all(key in others for others in places)]
+    for run, own in zip(runs, places, strict=True):
+        run.results = {own[key]: run.results[own[key]] for key in shared}
+        # Subsets can be named after files, so the first run's names stand for all.
+        for result, first in zip(run.results.values(), runs[0].results.values(), strict=True):
+            result.item = result.item._replace(id=first.item.id, subset=first.item.subset)
+    del places
+    count, benchmark, rows, notes = len(shared), runs[0].benchmark, [], []
+    for run in runs:
+        summary, name = summarise(run), names[run.folder]
+        rows.append(
+            {"name": name, "folder": str(run.folder), **{k: getattr(summary, k) for k in _FROM_SUMMARY.split()}}
+        )
+        rows[-1] |= {"brier": summary.calibration and summary.calibration["brier"], "settings": run.settings}
+        rows[-1]["tokens_per_item"] = sum(summary.tokens.values()) / count or None
+        if summary.headline is None:
+            rows[-1] |= {"score": None, "interval": None, "bounds": summary.bounds}
+        if run.count > count:
+            notes.append(
+                f"{name} has {run.count:,} items, of which the {count:,} that every run finished are compared."
+            )
+        if lost := summary.failures.get("unreachable"):
+            notes.append(f"{name} has {lost:,} calls that never reached the judge. Resume it first.")
+    if shortfall := benchmark.shortfall(
+        [result.item for result in runs[0].results.values()], runs[0].settings["split"]
+    ):
+        notes.append(f"Partial: {shortfall}. The scores are not comparable with published ones.")
+    if len({tuple(result.item.showings for result in run.results.values()) for run in runs}) > 1:
+        notes.append("The runs showed the responses differently, which adds noise. Use the same --seed and --mode.")
+    title = benchmark.title if is_alone or runs[0].settings["benchmark"] else Path(runs[0].about["data"]).name
+    return _Table(title, rows, notes, lambda before, after: _evaluation_difference(runs[before], runs[after]))
+
+
+def _evaluation_difference(before: Evaluation, after: Evaluation) -> Difference:
+    old, new = (Scores(run.benchmark, list(run.results.values())) for run in (before, after))
+
+    def figures(weights: Weights) -> dict[str, Any]:
+        scores = (weighted_mean(side.points, weights).mean for side in (old, new))
+        return _figures(*scores, new.lead_over(old.points, weights))
+
+    def credits(one: Result, other: Result) -> dict[str, float]:
+        return {"before": old.benchmark.credit(one), "after": new.benchmark.credit(other)}
+
+    both = (credits(*results) for results in zip(old.results, new.results, strict=True))
+    moved = {index: each for index, each in zip(before.results, both, strict=True) if each["before"] != each["after"]}
+    changes = []
+    for index, item in enumerate(read_items(before.folder, moved.__contains__)):
+        if item:
+            request = next((turn.content for turn in reversed(item.conversation) if turn.role == "user"), "")
+            changes.append({"id": item.id, "subset": item.subset, "prompt": request[:200], **moved[index]})
+    sections = {name: figures(weights) for name, weights in old.sections.items()}
+    return Difference(**figures(old.weights), sections=sections, items=len(old.results), notes=[], **_moved(changes))
+
+
+class _Grade(NamedTuple):
+    id: str
+    prompt: str
+    score: float | None
+    bounds: Interval
+
+
+def _grades(folders: Sequence[Path], names: dict[Path, str]) -> _Table:
+    """Responses are matched by their prompt and their criteria, in order, so two policies' answers can be compared."""
+    if strays := [folder for folder in folders if not (folder / "grades.jsonl").is_file()]:
+        raise RubricRMError(f"{strays[0]} holds no finished grades. Compare evaluations, or grades, but not both.")
+    remedy = "Run its grade command again."
+    headers = [read_json(folder / _GRADES_HEADER, _GRADES_VERSION, remedy) for folder in folders]
+    has_prompts = all("prompt_key" in next(_lines(folder)) for folder in folders)
+    runs = [_read_grades(folder, has_prompts) for folder in folders]
+    if not (shared := [key for key in runs[0] if all(key in run for run in runs)]):
+        raise RubricRMError("The grades have no prompt with the same rubric in common. Grade answers to the same rows.")
+    columns, rows, notes = [[run[key] for key in shared] for run in runs], [], []
+    prompts = [grade.prompt for grade in columns[0]]
+    for folder, run, grades in zip(folders, runs, columns, strict=True):
+        failed = [grade.bounds for grade in grades if grade.score is None]
+        if not (score := mean([grade.score for grade in grades], prompts, limits=failed)):
+            raise RubricRMError(f"{folder} has no score for any of the shared responses. {remedy}")
+        summary, score = read_json(folder / SUMMARY_FILE, _GRADES_VERSION, remedy), score.percent
+        tokens = (summary["prompt_tokens"] + summary["completion_tokens"]) / summary["responses"]
+        rows.append({"name": names[folder], "folder": str(folder), "judge": summary["judge"], "items": len(shared)})
+        rows[-1] |= {"score": score.headline, "interval": score.headline_interval, "bounds": score.bounds}
+        rows[-1] |= {"failures": {"failed": len(failed)}, "findings": [], "tokens_per_item": tokens or None}
+        if len(run) > len(shared):
+            notes.append(f"{names[folder]} has {len(run):,} responses, of which {len(shared):,} are compared.")
+    if not has_prompts:
+        notes.append("Some grades do not record their prompts, so rows are matched by id. Repeat their grade command.")
+    if any(header["settings"] != headers[0]["settings"] for header in headers):
+        notes.append("The folders were graded with different graders or settings, which is part of the difference.")
+    if any((row["score"] or 0) < 0 for row in rows):
+        notes.append("The scores are not clipped at 0 here, so that a change below 0 shows.")
+
+    def difference(before: int, after: int) -> Difference:
+        pairs = list(zip(columns[before], columns[after], strict=True))
+        gaps = [None if a.score is None or b.score is None else b.score - a.score for a, b in pairs]
+        failed = (pair for pair, gap in zip(pairs, gaps, strict=True) if gap is None)
+        limits = [(b.bounds[0] - a.bounds[1], b.bounds[1] - a.bounds[0]) for a, b in failed]
+        if not (change := mean(gaps, prompts, span=(-1, 1), limits=limits)):
+            raise RubricRMError(f"No response has a score in both {folders[before]} and {folders[after]}. {remedy}")
+        known = [(a.id, a.score, b.score) for a, b in pairs if a.score is not None and b.score is not None]
+        start = sum(score for _, score, _ in known) / len(known)
+        changes = [{"id": id, "subset": "", "prompt": "", "before": a, "after": b} for id, a, b in known if a != b]
+        figures = _figures(start, start + change.mean, change) | _moved(changes)
+        return Difference(**figures, bounds=change.percent.bounds, sections={}, items=len(pairs), notes=[])
+
+    return _Table("Grades", rows, notes, difference)
+
+
+def _lines(folder: Path) -> Iterator[dict[str, Any]]:
+    with (folder / "grades.jsonl").open("rb") as file, damaged(file.name, "Run its grade command again."):
+        yield from map(json.loads, file)
+
+
+def _read_grades(folder: Path, has_prompts: bool) -> dict[Hashable, _Grade]:
+    """Grades that do not record their prompts are matched by id, less the file's name that begins a default one."""
+    grades, seen = dict[Hashable, _Grade](), Counter[Hashable]()
+    for line in _lines(folder):
+        if line["bounds"]:
+            prompt = line["prompt_key"] if has_prompts else str(line["id"]).rpartition(":")[2]
+            seen[key := text_key(json.dumps([prompt, [each["criterion"] for each in line["criteria"]]]))] += 1
+            grades[key, seen[key]] = _Grade(line["id"], prompt, line["score"], line["bounds"])
+    return grades
+
+
+def _figures(before: float, after: float, change: Estimate) -> dict[str, Any]:
+    change = change.percent
+    found = {"before": 100 * before, "after": 100 * after, "difference": change.headline}
+    return found | {
+        "interval": change.headline_interval,
+        "significant": change.excludes_zero and not change.is_unsettled,
+    }
+
+
+def _moved(changes: list[dict[str, Any]]) -> dict[str, Any]:
+    changes.sort(key=lambda change: -abs(change["after"] - change["before"]))
+    fixed = [change for change in changes if change["after"] > change["before"]]
+    return {"fixed": fixed, "broken": [change for change in changes if change["after"] < change["before"]]}
+
+
+def _change_fields(change: Difference | None) -> dict[str, Any]:
+    names = {"difference": "difference", "difference_interval": "interval", "difference_bounds": "bounds"}
+    return {key: change and getattr(change, name) for key, name in (names | {"significant": "significant"}).items()}
+
+
+def _short_names(folders: Sequence[Path]) -> list[str]:
+    """As many of their paths' last parts as tell the folders apart."""
+    paths = [Path(os.path.abspath(folder)) for folder in folders]  # noqa: PTH100 (resolving would rename a link)
+    depth = 1
+    while len({path.parts[-depth:] for path in paths}) < len(set(paths)):
+        depth += 1
+    return [str(Path(*path.parts[-depth:])) for path in paths]
+
+
+def _within_noise(close: Sequence[tuple[str, str, Any]]) -> list[Finding]:
+    if not close:
+        return []
+    gaps = "; ".join(
+        f"{new} scores {change.after:.1f} and {old} {change.before:.1f} (95% interval {change.interval[0]:+.1f} to "
+        f"{change.interval[1]:+.1f})"
+        for old, new, change in close[:_MOST_NAMED]
+    )
+    more = f"; and so are {len(close) - _MOST_NAMED} more" * (len(close) > _MOST_NAMED)
+    evidence = f"The difference is within the noise, on {close[0][2].items:,} items: {gaps}{more}."
+    remedy = "Do not rank them by it, or use more prompts: four times as many halve the interval."
+    return [Finding("within_noise", "note", evidence, remedy)]
+
+
+def _faults(rows: Sequence[dict[str, Any]]) -> Iterator[Finding]:
+    """Each kind of finding once, with the evidence of the first run that has it."""
+    faults: dict[str, list[tuple[str, Finding]]] = defaultdict(list)
+    for row in rows:
+        for finding in row["findings"]:
+            faults[finding.code].append((row["name"], finding))
+    for (name, finding), *others in faults.values():
+        also = f" Also seen in {', '.join(name for name, _ in others)}." * bool(others)
+        yield Finding(finding.code, finding.severity, f"{name}: {finding.evidence}", finding.remedy + also)

@@ -1,0 +1,208 @@
+"""An evaluation's folder: its settings, its items and their judgments. It is read one item at a time."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.folders import damaged
+from rubric_rm.core.marks import is_blank
+from rubric_rm.evaluation.benchmark import Benchmark
+from rubric_rm.evaluation.items import TIE, CallRecord, Item, Result, votes_to_ask
+from rubric_rm.evaluation.own_pairs import OwnPairs
+from rubric_rm.evaluation.published import RMB, JudgeBench, LLMBar, RMBench, RubricBench
+from rubric_rm.evaluation.rewardbench import RewardBench, RewardBench2
+from rubric_rm.store import FolderKind, Run, read_header
+
+ITEMS_FILE, JUDGMENTS_FILE, SUMMARY_FILE, REPORT_FILE = "items.jsonl", "judgments.jsonl", "summary.json", "report.html"
+BENCHMARKS: dict[str, type[Benchmark]] = {
+    kind.name: kind for kind in (RewardBench, RewardBench2, RMBench, RMB, JudgeBench, LLMBar, RubricBench)
+}
+_RESTORE = "Restore it, or evaluate into another --out."
+_RUBRICS_KEPT = 2000  # enough to tell whether a judge writes one rubric for all prompts
+_KINDS: dict[str, Any] = {
+    **dict.fromkeys(("outcome", "probability"), int | float | None),
+    **dict.fromkeys(("failure", "flaw"), str | None),
+    **dict.fromkeys(("detail", "rubric", "reasoning", "text"), str),
+    **dict.fromkeys(("item", "vote", "prompt_tokens", "completion_tokens"), int),
+}
+
+
+def _upgrade(header: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Up to version 2 there was no call log, so `began_in` marks a folder whose judgments are its saved calls."""
+    if header["version"] > 2:
+        return header
+    failures = {record.failure for record in Judgments(folder, header)}
+    is_started = bool(failures - {"unreachable", "unparsable"}) or (folder / SUMMARY_FILE).exists()
+    count = int(header["settings"].pop("items").split()[0])
+    header["settings"].setdefault("probabilities", False)
+    header["about"]["items"] = count
+    return header | {"started": is_started} | ({"began_in": header["version"], "finished": count} if is_started else {})
+
+
+EVALUATIONS = FolderKind("eval", header="evaluation.json", version=3, upgrade=_upgrade)
+
+
+def get_benchmark(name: str | None, mode: str | None = None) -> Benchmark:
+    """The benchmark called `name`, or the rule for a user's own pairs."""
+    if name is not None and name not in BENCHMARKS:
+        raise RubricRMError(f"There is no benchmark {name!r}. Choose one of {', '.join(BENCHMARKS)}.")
+    if name == RewardBench2.name:
+        return RewardBench2(mode or "ranking")
+    if mode is not None:
+        raise RubricRMError("--mode applies to --benchmark rewardbench2 only. Drop it.")
+    return BENCHMARKS[name]() if name else OwnPairs()
+
+
+@dataclass
+class Evaluation:
+    """`results` are those of the items whose judgments are all in, by their place among the `count` items.
+
+    `probabilities_from` is "judge", "votes" or None. `rubrics` are some that the judge wrote, each with its item.
+    """
+
+    folder: Path
+    settings: dict[str, Any]
+    about: dict[str, Any]
+    probabilities_from: str | None = None
+    count: int = 0
+    results: dict[int, Result] = field(default_factory=dict)
+    rubrics: list[tuple[int, str]] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, folder: Path, header: dict[str, Any] | None = None) -> Evaluation:
+        if not (header := header or read_header(folder, EVALUATIONS)):
+            raise RubricRMError(
+                f"{folder} is not an evaluation: it has no {EVALUATIONS.header}. Give the --out of rubric-rm eval."
+            )
+        with damaged(folder / EVALUATIONS.header, _RESTORE):
+            run, judgments = cls(folder, header["settings"], header["about"]), Judgments(folder, header)
+            run.benchmark, run.settings["both_orders"], run.settings["format"], run.about["notes"], run.about["rows"]
+            votes = run.settings["votes"]
+        has_own = any(record.probability is not None for record in judgments)
+        run.probabilities_from = "judge" if has_own else "votes" if votes > 1 else None
+        run.add((item, judgments.of(index, item)) for index, item in enumerate(read_items(folder)))
+        judgments.require_all_read()
+        if not run.results:
+            raise RubricRMError(f"{folder} has no finished item yet. Run its eval command again to resume it.")
+        return run
+
+    @property
+    def benchmark(self) -> Benchmark:
+        return get_benchmark(self.settings["benchmark"], self.settings["mode"])
+
+    def add(self, judged: Iterable[tuple[Item, Sequence[CallRecord]]]) -> None:
+        stride = self.about["items"] // _RUBRICS_KEPT + 1
+        for index, (item, records) in enumerate(judged):
+            self.count += 1
+            orders = item.orders(self.settings["both_orders"])
+            votes = {order: [record for record in records if record.shown == order] for order in orders}
+            if not any(votes_to_ask(cast, order, self.settings["votes"]) for order, cast in votes.items()):
+                self.results[index] = Result.of(item, votes, self.probabilities_from)
+                if index % stride == 0 and not item.rubric:
+                    self.rubrics += [(index, record.rubric) for record in records if record.rubric]
+        has_verdict = any(not call.failure for result in self.results.values() for call in result.calls)
+        for result in self.results.values():
+            result.pays_failures = has_verdict
+
+
+def read_items(folder: Path, wanted: Callable[[int], bool] = lambda index: True) -> Iterator[Any]:
+    """Each item, or None in the place of one that is not `wanted`."""
+    if (path := folder / ITEMS_FILE).exists():
+        with path.open("rb") as file:
+            for index, line in enumerate(file):
+                with damaged(path, _RESTORE):
+                    item = Item.from_json(json.loads(line)) if wanted(index) else None
+                yield item
+
+
+class Judgments:
+    """The stored judgments, in any order. The last line for a call counts, since a lost call is made again."""
+
+    def __init__(self, folder: Path, header: dict[str, Any]) -> None:
+        self._path, self._header = folder / JUDGMENTS_FILE, header
+        self._places: dict[int, list[tuple[int, int]]] | None = None
+
+    def __iter__(self) -> Iterator[CallRecord]:
+        return (self._record(line, number) for number, _, line in self._lines())
+
+    def of(self, index: int, item: Item) -> list[CallRecord]:
+        """The records of one item, which are given once."""
+        if self._places is None:
+            self._places = defaultdict(list)
+            for number, start, line in self._lines():
+                with self._reading(number):
+                    self._places[json.loads(line)["item"]].append((number, start))
+        if index not in self._places:
+            return []
+        records, settings = {}, self._header["settings"]
+        orders = item.orders(settings["both_orders"])
+        with self._path.open("rb") as file:
+            for number, start in self._places.pop(index):
+                file.seek(start)
+                record = self._record(file.readline(), number)
+                if record.shown not in orders or record.vote >= settings["votes"]:
+                    self._refuse(number)
+                records[orders.index(record.shown), record.vote] = record
+        return [records[call] for call in sorted(records)]
+
+    def require_all_read(self) -> None:
+        for places in (self._places or {}).values():
+            self._refuse(places[0][0])
+
+    def _lines(self) -> Iterator[tuple[int, int, bytes]]:
+        if self._path.exists():
+            with self._path.open("rb") as file:
+                start = 0
+                for number, line in enumerate(file, 1):
+                    if line.endswith(b"\n") and not line.isspace():  # a crash may have cut the last line off
+                        yield number, start, line
+                    start += len(line)
+
+    def _record(self, line: bytes, number: int) -> CallRecord:
+        with self._reading(number):
+            row = json.loads(line)
+            record = CallRecord(**row | {"shown": tuple(row["shown"])})
+            if wrong := [name for name, kind in _KINDS.items() if not isinstance(getattr(record, name), kind)]:
+                raise ValueError(f"its {wrong[0]} has the wrong type")
+            if len(record.shown) > 1 and record.outcome not in (*record.shown, TIE, None):
+                raise ValueError("its outcome is not a response that was shown")
+        if not 0 <= (record.probability or 0) <= 1:  # version 2 could store NaN
+            record = replace(record, probability=None)
+        # Version 1 stored a server's empty reply as the model's answer.
+        if record.failure == "unparsable" and is_blank(record.text) and " at http" in self._header["about"]["judge"]:
+            return replace(record, failure="unreachable", flaw=None, detail="an empty reply")
+        return record
+
+    def _refuse(self, number: int) -> None:
+        with self._reading(number):
+            raise ValueError(f"it is about nothing in {ITEMS_FILE}")
+
+    def _reading(self, number: int) -> Any:
+        return damaged(f"{self._path}, line {number},", "Delete that line, and run the eval command again.")
+
+
+@contextmanager
+def writing_judgments(run: Run, items: Iterable[Item]) -> Iterator[Callable[[dict[str, Any]], object]]:
+    """Write the items, and yield the function that adds a judgment.
+
+    An earlier result stays until the new one is whole. Otherwise each is written at once, so that a run which has
+    stopped can be scored as far as it got.
+    """
+    is_aside = run.is_dry or bool(run.saved and run.saved.get("finished"))
+    with run.writing(ITEMS_FILE) as write_item:
+        for item in items:
+            write_item(item.to_json())
+        if is_aside:
+            with run.writing(JUDGMENTS_FILE) as write:
+                yield write
+            return
+        (run.folder / JUDGMENTS_FILE).unlink(missing_ok=True)
+    with (run.folder / JUDGMENTS_FILE).open("w", encoding="ascii", buffering=1) as file:
+        yield lambda row: file.write(json.dumps(row) + "\n")

@@ -1,1 +1,0 @@
-"""One self-contained HTML file with an evaluation's plots and transcripts."""

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from rubric_rm.analysis.estimates import Means, balanced_f1, headline_text, mean, unpaired_difference, win_rate
+from rubric_rm.analysis.estimates import Means, balanced_f1, headline_text, mean, unpaired_difference
 from rubric_rm.analysis.findings import Finding, apply_rules
+from rubric_rm.analysis.win_rates import Wins
 
 
 def test_a_missing_value_is_left_out_and_counted():
@@ -56,10 +57,13 @@ def test_ppi_corrects_a_biased_judge_and_beats_the_labels_alone():
     for _ in range(300):
         truth = (draw.random(600) < 0.4).astype(float)
         judged = np.clip(0.3 + 0.6 * truth + draw.normal(0, 0.1, 600), 0, 1)
-        found = win_rate(judged, np.where(np.arange(600) < 100, truth, np.nan))
-        covered.append(found.estimate.low <= 0.4 <= found.estimate.high)
-        narrower.append(found.estimate.error < 0.7 * mean(truth[:100]).error)
-    assert found.method == "ppi++" and found.judge_alone.low > 0.45
+        wins = Wins()
+        for row in range(600):
+            wins.add(row, ["new", "old"], judged[row], truth[row] if row < 100 else None)
+        found = wins.result()
+        covered.append(found.interval[0] <= 40 <= found.interval[1])
+        narrower.append(found.standard_error < 70 * mean(truth[:100]).error)
+    assert found.method == "ppi++" and found.judge_alone > 48
     assert np.mean(covered) >= 0.92 and np.mean(narrower) > 0.95
 
 

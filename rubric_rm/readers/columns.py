@@ -87,7 +87,7 @@ _BOOKKEEPING = re.compile(
     r"(?:\w+_)?(?:u?ids?|uuid|idx|index|hash|at|timestamp|tstamp|split|version|models?|generators?|systems|saw_label"
     r"|scores?|ratings?|ranks?|ranking|winner|labels?|tags|raters|annotators?|confidence|labelled_by|agreement)"
     r"|(?:model|generator|system|name|winner|winner_model)(?:_names?)?_(?:[a-h]|\d{1,2}|tie|chosen|rejected)"
-    r"|model_names?|given_rubric|human|human_annotation"
+    r"|model_names?|given_rubric|weights|points|pass_criteria|human|human_annotation"
 )
 _SIDED_ANSWER = re.compile(rf"(?:({_ANSWER})_?)?([a-h]|\d{{1,2}}|left|right|first|second)(?:_({_ANSWER}))?")
 _SIDED_SCORE = re.compile(rf"(?:(?:{_ANSWER})_?)?(?:(?:{_SCORE})_?)?([a-h]|\d{{1,2}})(?:_(?:{_SCORE}))?")
@@ -155,21 +155,16 @@ class Columns:
         cells = (record[self.names[name]] for name in names if name in self.names)
         return next((cell for cell in cells if not is_blank(cell)), None)
 
-    def unshown(self, keys: Iterable[str], responses: Iterable[str]) -> list[str]:
-        """Those of a row's `keys` that reach no judge, less the fields inside them."""
-        shown = {
-            *responses,
-            *self.context,
-            *self.chats,
-            *(key for role in _SHOWN_ROLES for key in self.roles.get(role, ())),
-        }
-        read = {
-            key for role in ("label", "scores", "ranks", "turn", "id", "source") for key in self.roles.get(role, ())
-        }
-        found = [key for key in keys if not _overlaps(key, shown) and not _overlaps(key, read)]
+    def unused(self, keys: Iterable[str] = (), also_used: Iterable[str] = ()) -> list[str]:
+        """Those of a row's `keys` that play no part, less the fields inside them."""
+        if not keys:
+            return self.old_unused()
+        used = {key for role in (*_SHOWN_ROLES, *self.mapped) for key in self.roles.get(role, ())}
+        used |= {*self.context, *self.chats, *self.raters, *also_used}
+        found = dict.fromkeys(key for key in keys if not _overlaps(key, used))
         return [key for key in found if key.rpartition(".")[0] not in found]
 
-    def unused(self) -> list[str]:
+    def old_unused(self) -> list[str]:
         used = {*(key for keys in self.roles.values() for key in keys), *self.sides.values(), *self.context}
         return [key for key in dict.fromkeys(self.names.values()) if not _overlaps(key, used)][::-1]
 

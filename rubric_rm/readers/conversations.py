@@ -9,22 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from rubric_rm.core.episode import CALL, OWN_ROLES, THINKING, Episode, Message, public
-from rubric_rm.core.images import read_images
-from rubric_rm.core.messages import (
-    IMAGE_MARKER,
-    IMAGE_PART,
-    image_parts,
-    read_cell,
-    tools_turn,
-    unpack,
-)
+from rubric_rm.core.images import DEFAULT_MAX_PIXELS, read_images
+from rubric_rm.core.messages import IMAGE_MARKER, IMAGE_PART, image_parts, read_cell, tools_turn, unpack
 from rubric_rm.core.pair import Pair, Verdict
 from rubric_rm.core.transcripts import holds_turns, is_transcript, prompt_turns, transcript_turns
 from rubric_rm.readers.columns import Columns
-from rubric_rm.readers.rows import MAX_ROW_CHARACTERS, TOO_LARGE, RawRow, Unusable, is_blank
+from rubric_rm.readers.rows import MAX_ROW_CHARACTERS, TOO_LARGE, RawRow, Unusable, is_blank, valid_text
 
 _TEMPLATE_MARK = re.compile(r"<[|｜]|\[INST\]|<start_of_turn>|^\s*(?:### \w+|Human|USER|User):", re.MULTILINE)
-_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 # A text shorter than this can turn up inside another word by chance.
 _SHORT = 20
 
@@ -66,32 +58,37 @@ def _is_rendered(text: str) -> bool:
     return bool(_TEMPLATE_MARK.search(text))
 
 
-def joined(prompt: Episode, cells: Sequence[Any]) -> tuple[Episode, list[Episode]]:
-    """The conversation that the responses in `cells` answer, and the turns of each. A null has no turns.
-
-    A response that opens with the user or the system is a whole conversation, which `prompt` may only repeat.
-    """
+def read_sides(prompt: Episode, cells: Sequence[Any]) -> tuple[Episode, list[Episode]]:
+    """`prompt`, and the turns in each of `cells`. A null has none. Without `cells`, the prompt may end with one."""
+    if not cells:
+        return prompt[: (start := answer_start(prompt))], [prompt[start:]] * (start < len(prompt))
     are_transcripts = all(is_transcript(cell) for cell in cells if cell is not None)
     sides = [
         _as_meant(prompt, cell, transcript_turns(cell) if cell and are_transcripts else read_cell(cell, "assistant"))
         for cell in cells
     ]
-    for side in filter(None, sides):
-        if prompt and prompt[-1] == side[-1] and side[-1].role in OWN_ROLES:
+    for side in sides if prompt and prompt[-1].role in OWN_ROLES else ():
+        if side[-1:] == prompt[-1:]:
             # An SFT column that ends with the chosen answer would show the judge its label.
-            prompt = prompt[
-                : _before_thinking(
-                    prompt,
-                    len(prompt) - (len(side) if prompt[-len(side) :] == side and side[0].role in OWN_ROLES else 1),
-                )
-            ]
-            break
-    if all(side[0].role in OWN_ROLES for side in sides if side):
-        return prompt, sides
-    sides = [_whole(prompt, side) if side else () for side in sides]
-    given = [side for side in sides if side]
-    shared = min([*(_shared(given[0], side) for side in given[1:]), *map(answer_start, given)])
-    return given[0][:shared], [side[shared:] for side in sides]
+            steps = len(side) if side[0].role in OWN_ROLES and prompt[-len(side) :] == side else 1
+            return prompt[: _before_thinking(prompt, len(prompt) - steps)], sides
+    return prompt, sides
+
+
+def joined(prompt: Episode, sides: list[Episode]) -> tuple[Episode, list[Episode]]:
+    """The conversation that `sides` share, and the rest of each.
+
+    A side that opens with the user or the system is a whole conversation, which `prompt` may only repeat.
+    """
+    if not all(side[0].role in OWN_ROLES for side in sides if side):
+        sides = [_whole(prompt, side) if side else () for side in sides]
+        first, *others = given = [side for side in sides if side]
+        shared = min([*(_shared(first, side) for side in others), *map(answer_start, given)])
+        prompt, sides = first[:shared], [side[shared:] for side in sides]
+    # Two responses may also open alike, as with the same call of a tool.
+    if len(sides) == 2 and (shared := _shared(*sides)) and all(_answers(side[shared:]) for side in sides):
+        return prompt + sides[0][:shared], [side[shared:] for side in sides]
+    return prompt, sides
 
 
 def answer_start(turns: Episode) -> int:
@@ -103,29 +100,29 @@ def answer_start(turns: Episode) -> int:
 def parted(prompt: Episode, a: Episode, b: Episode, winner: Verdict | None) -> Pair:
     """The pair of two continuations of `prompt`, with the turns that they open with alike moved into it."""
     shared = _shared(a, b)
-    pair = Pair(prompt + a[:shared], a[shared:], b[shared:], winner)
-    is_whole = _speaks(pair.a, "assistant", CALL) and _speaks(pair.b, "assistant", CALL)
-    if not (_speaks(a, "assistant", CALL) and _speaks(b, "assistant", CALL)) or not (is_whole or pair.a == pair.b):
-        raise Unusable("empty_response", "A response is empty." if a and b else "A response is missing.")
-    thinks = THINKING in (a[0].role, b[0].role)
-    if not is_whole or (thinks and _shared(x := public(a), y := public(b)) == len(x) == len(y)):
+    is_same = shared == len(a) == len(b) or (len(a) + len(b) > 2 and public(a) == public(b))
+    if is_same and _answers(a):
         raise Unusable("identical_responses", "The two responses are the same.")
-    return pair
+    if not (_answers(a[shared:]) and _answers(b[shared:])):
+        raise Unusable("empty_response", "A response is empty." if a and b else "A response is missing.")
+    return Pair(prompt + a[:shared], a[shared:], b[shared:], winner)
 
 
-def check(conversation: Episode, responses: Sequence[Episode]) -> None:
-    """Refuse text that no judge could be shown. A judge sees two responses at most, so only they count for size."""
-    sizes = []
+def check(conversation: Episode, responses: Sequence[Episode]) -> bool:
+    """Refuse text that no judge could be shown, and say whether it has places for images."""
+    sizes, has_images = [], False
     for turns in (conversation, *responses):
-        size = 0
+        sizes.append(0)
         for _, content in turns:
-            size += len(content)
-            if not content.isascii() and _HALF_A_CHARACTER.search(content):
+            sizes[-1] += len(content)
+            has_images = has_images or IMAGE_PART in content
+            if valid_text(content) != content:
                 detail = "The text is not valid Unicode. Save the file as UTF-8, or name its encoding with --encoding."
                 raise Unusable("bad_encoding", detail)
-        sizes.append(size)
+    # A judge sees two responses at most.
     if sizes[0] + sum(sorted(sizes[1:])[-2:]) > MAX_ROW_CHARACTERS:
         raise Unusable("too_large", TOO_LARGE)
+    return has_images
 
 
 def require_prompt(conversation: Episode, responses: Sequence[Episode]) -> None:
@@ -180,6 +177,10 @@ def _whole(prompt: Episode, side: Episode) -> Episode:
         system = tuple(turn for turn in side[:1] if turn.role == "system" and turn not in prompt)
         return system + prompt + side[side[0].role == "system" :]
     return tuple(turn for turn in prompt if turn.role == "system" and not _says(side, turn.content)) + side
+
+
+def _answers(turns: Episode) -> bool:
+    return _speaks(turns, "assistant", CALL)
 
 
 def _speaks(turns: Episode, *roles: str) -> bool:
@@ -248,12 +249,12 @@ def _passage(value: Any) -> str:
     return value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def row_images(row: RawRow, columns: Columns, folders: Sequence[Path], max_pixels: int) -> tuple[str, ...]:
+def row_images(row: RawRow, columns: Columns, folders: Sequence[Path], max_pixels: int | None) -> tuple[str, ...]:
     """Whole conversations each repeat the prompt's images, so those of the first column that has any count."""
     cell = unpack(columns.get(row, "images"))
     values = [value for value in (cell if isinstance(cell, list) else [cell]) if not is_blank(value)]
     inline = (list(image_parts(unpack(value))) for value in row.values())
-    return read_images(values or next(filter(None, inline), []), folders, max_pixels)
+    return read_images(values or next(filter(None, inline), []), folders, max_pixels or DEFAULT_MAX_PIXELS)
 
 
 def with_images(conversation: Episode, responses: Sequence[Episode], count: int) -> Episode:

@@ -14,7 +14,7 @@ from rubric_rm.core.messages import read_cell, unpack
 from rubric_rm.core.pair import Verdict
 from rubric_rm.formats.render import recover_pair
 from rubric_rm.readers.columns import Columns, find_columns
-from rubric_rm.readers.conversations import prompt_of
+from rubric_rm.readers.conversations import prompt_of, read_sides
 from rubric_rm.readers.rows import RawRow, Unusable, is_blank, normal, number, open_mark
 from rubric_rm.readers.votes import TIE, Names, Scale, Vote, labels_of, majority, names_of, read_vote
 
@@ -35,8 +35,8 @@ _CLOSING = re.compile(rf"\[The End of (?:the Conversation between )?{_NAME} [AB]
 _SPEAKER = re.compile(rf"(?:\A\s*|\n)(User|Client|System|{_NAME} [AB]): ?")
 _VERDICT = re.compile(r"\[\[([AB])\]\]")
 
-# `pointed`: `chosen` and `rejected` each name a response. `rated`: each row has one response and its score. In the last
-# three the pair is already a judge's prompt: here, where its parts are kept too, or by Rubric-RM, or for verl.
+# In `pointed`, `chosen` and `rejected` each name a response. In `rated`, each row has one response and its score. The
+# last three hold a judge's prompt, made by `prepare`, by Rubric-RM or for verl. Only `prepare` keeps its parts too.
 Kind = Literal["unlabelled", "chosen", "pointed", "battle", "list", "rated", "prepared", "processed", "verl"]
 ToNumber = Callable[[Any], float | None]
 
@@ -49,6 +49,10 @@ class Preference(NamedTuple):
     winner: Verdict
     weight: float = 1.0
 
+    @property
+    def better_first(self) -> tuple[int, int]:
+        return (self.a, self.b) if self.winner == "A" else (self.b, self.a)
+
 
 # For each comparison in a row: its result, or why it has none.
 Outcomes = Sequence[Preference | Unusable]
@@ -56,7 +60,7 @@ Outcomes = Sequence[Preference | Unusable]
 
 @dataclass
 class Layout:
-    """How to read the rows that have one set of columns. `kind` is None where no preference is read.
+    """How to read the rows that have one set of columns. `kind` is None where responses are not compared.
 
     `problem` says why these rows are of no use. The columns settle that, and a look at the whole source the rest.
     """
@@ -84,10 +88,13 @@ class Layout:
         return () if columns.sides else ("responses",) if is_listed else ("response",) * ("response" in columns)
 
     @property
-    def response_columns(self) -> list[str]:
-        roles = self.roles or ("a", "b")
-        keys = [key for role in roles for key in self.columns.roles.get(role, ())]
-        return keys if self.roles else [*keys, *self.columns.sides.values()]
+    def used(self) -> list[str]:
+        """The columns that hold the responses, copies of them, or the preference."""
+        columns = self.columns
+        roles = (*self.roles, *(("label", "scores", "ranks", "chosen", "rejected") if self.kind else ()))
+        stored = ("context_messages", "target") if "context_messages" in columns.names else ()
+        keys = [*columns.sides.values(), *filter(None, map(columns.names.get, stored))]
+        return [*keys, *(key for role in roles for key in columns.roles.get(role, ()))]
 
     def describe(self) -> str:
         """Which response wins, where no label has to be interpreted."""
@@ -177,16 +184,14 @@ def cells_of(layout: Layout, row: RawRow) -> list[Any]:
     return [cell for side in cells for cell in (side if _is_texts(side) else [side])]
 
 
-def exchange_of(layout: Layout, row: RawRow, cells: Sequence[Any]) -> tuple[Episode, Sequence[Any]]:
-    """The row's prompt, and its `cells` as responses to it."""
+def sides_of(layout: Layout, row: RawRow, cells: Sequence[Any]) -> tuple[Episode, list[Episode]]:
+    """The row's prompt, and the turns in its `cells`."""
     columns = layout.columns
     if layout.kind in ("processed", "verl"):
-        return _shown_sides(
-            columns.named(row, "context_messages") if layout.kind == "processed" else columns.get(row, "prompt")
-        )
+        return read_sides(*_shown_sides(columns.filled(row, "context_messages") or columns.get(row, "prompt")))
     if layout.kind == "prepared":
-        cells = [columns.named(row, name) for name in ("chosen", "rejected")]
-        return read_cell(columns.named(row, "prompt"), "user"), cells[:: -1 if _stored_vote(layout, row)[0] else 1]
+        sides = [read_cell(columns.named(row, name), "assistant") for name in ("chosen", "rejected")]
+        return read_cell(columns.named(row, "prompt"), "user"), sides[:: -1 if _stored_vote(layout, row)[0] else 1]
     if len(cells) > 1 and _is_texts(asked := unpack(columns.get(row, "prompt"))):
         answers = list(map(unpack, cells))
         if all(isinstance(side, list) and all(isinstance(text, str | None) for text in side) for side in answers):
@@ -194,15 +199,15 @@ def exchange_of(layout: Layout, row: RawRow, cells: Sequence[Any]) -> tuple[Epis
             if any(len(side) < len(asked) or any(map(is_blank, side)) for side in answers):
                 raise Unusable("empty_response", "A turn has no answer.")
             if all(len(side) == len(asked) for side in answers):
-                return (), [list(map(list, zip(asked, side, strict=True))) for side in answers]
+                return read_sides((), [list(map(list, zip(asked, side, strict=True))) for side in answers])
     prompt = prompt_of(row, columns)
     if _VERL_LABEL in columns.names and len(cells) == 2:
         # verl's `prompt` is for the model in training. Where that is a judge, the question stands beside the responses.
         asking = (key for key in columns.context if normal(key).endswith(("question", "query", "instruction")))
         question, shown = next(asking, columns.names.get("extra_info_prompt")), "\n".join(text for _, text in prompt)
         if question and all(isinstance(cell, str) and cell.strip() in shown for cell in cells):
-            return prompt_of(row, replace(columns, roles={**columns.roles, "prompt": (question,)})), cells
-    return prompt, cells
+            prompt = prompt_of(row, replace(columns, roles={**columns.roles, "prompt": (question,)}))
+    return read_sides(prompt, cells)
 
 
 def _is_texts(value: Any) -> bool:

@@ -104,11 +104,17 @@ def valid_text(text: str) -> str:
     return text if text.isascii() else text.encode("utf-8", "replace").decode()
 
 
+def short_name(value: Any) -> str:
+    return "" if is_blank(value) else valid_text(str(value).strip()[:200])
+
+
 def number(value: Any, decimal: str | None = None) -> float | None:
     """A finite number however it was typed, with true as 1 and false as 0.
 
     `decimal` settles 1.200 and 1,200. Without it the first is 1.2, and the second is no number.
     """
+    if value is None:
+        return None
     try:
         amount = float(_plain_number(value, decimal) if isinstance(value, str) and len(value) <= 80 else value)
     except (TypeError, ValueError, OverflowError):

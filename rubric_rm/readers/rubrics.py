@@ -81,7 +81,7 @@ class RubricReader:
     """Reads the rubric and the reference of each row, or says that the judge will go without."""
 
     def __init__(self, guidance: Guidance, pitfalls: Pitfalls, say: Callable[[str], None] | None = None) -> None:
-        self._guidance, self._pitfalls, self._said = guidance, pitfalls, dict[str, None]()
+        self.guidance, self._pitfalls, self._said = guidance, pitfalls, dict[str, None]()
         self._say = say or self._said.setdefault
         self._columns = lru_cache(maxsize=1000)(lambda keys: find_columns(keys, {}))
 
@@ -90,8 +90,12 @@ class RubricReader:
         return list(self._said)
 
     def guide(self, place: str, row: RawRow, columns: Columns | None = None) -> Guide:
-        guidance, columns = self._guidance, columns or self._columns(tuple(row))
-        rubric, saw_label = self._rubric(place, row, columns)
+        guidance, columns = self.guidance, columns or self._columns(tuple(row))
+        rubric, saw_label = self.own(place, row, columns) if guidance.rubrics else (None, False)
+        if guidance.judge and rubric:
+            self._say("The judge is shown each row's rubric. SOURCE::rubric= hides them.")
+        elif guidance.judge and not (guidance.rubrics or guidance.withheld) and rubric_cell(row, columns, place):
+            self._say(f"The judge does not see the rows' rubrics: {guidance.judge} takes none.")
         guide = Guide(rubric or self._fallback, self._reference(row, columns), saw_label)
         for what in guidance.needs:
             if not getattr(guide, what):
@@ -104,15 +108,11 @@ class RubricReader:
 
     @cached_property
     def _fallback(self) -> str | None:
-        return read_rubric_text(self._guidance.fallback, self._pitfalls, self._say)
+        return read_rubric_text(self.guidance.fallback, self._pitfalls, self._say)
 
-    def _rubric(self, place: str, row: RawRow, columns: Columns) -> tuple[str | None, bool]:
-        guidance = self._guidance
-        if guidance.withheld or (value := rubric_cell(row, columns, place)) is None:
-            return None, False
-        if not guidance.rubrics:
-            if guidance.judge:
-                self._say(f"The judge does not see the rows' rubrics: {guidance.judge} takes none.")
+    def own(self, place: str, row: RawRow, columns: Columns) -> tuple[str | None, bool]:
+        """The row's own rubric as text, and whether it has seen the row's label."""
+        if self.guidance.withheld or (value := rubric_cell(row, columns, place)) is None:
             return None, False
         # A prepared dataset holds the very text that its judge was shown.
         if not (isinstance(value, str) and _PREPARED in columns.names):
@@ -120,13 +120,11 @@ class RubricReader:
                 value = rubric_text(unpack(value), f"{place}: the rubric", pitfalls=self._pitfalls, say=self._say)
             except RubricRMError as error:
                 raise RubricRMError(f"{error} To go without the rubrics, write SOURCE::rubric=") from None
-        if guidance.judge:
-            self._say("The judge is shown each row's rubric. SOURCE::rubric= hides them.")
         return valid_text(value), has_seen_label(row, columns, value, place)
 
     def _reference(self, row: RawRow, columns: Columns) -> str | None:
         """A reference is often the better response itself, so a judge that can do without is shown none unasked."""
-        guidance = self._guidance
+        guidance = self.guidance
         if not (text := reference_of(row, columns)) or not guidance.judge:
             return text if guidance.references else None
         name = "+".join(columns.roles["reference"])

@@ -5,36 +5,26 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from itertools import islice
 from typing import Any
 
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.messages import read_cell, unpack
-from rubric_rm.core.pair import Pair
 from rubric_rm.core.rubric import GIVEN_RUBRIC_COLUMN, SAW_LABEL_COLUMN, Rubric, is_empty, rubric_text
-from rubric_rm.readers import layouts
+from rubric_rm.readers import layouts, rubrics
 from rubric_rm.readers.columns import Columns
 from rubric_rm.readers.conversations import parted, prompt_of
 from rubric_rm.readers.layouts import MAX_RESPONSES, Layout, Outcomes, Preference, cells_of, outcomes_of, recognise
-from rubric_rm.readers.records import HEAD_ROWS, Entry, Reader, Record
+from rubric_rm.readers.records import Reader, Record
 from rubric_rm.readers.rows import ROW_FAULTS, Rejection, Row, Unusable, is_blank, number, rejection
-from rubric_rm.readers.rubrics import (
-    LABEL_NAMES,
-    RATER_NAMES,
-    Guidance,
-    Label,
-    RubricReader,
-    criterion_labels,
-    read_rubric,
-    rubric_cell,
-)
-from rubric_rm.readers.sources import Source, parse_source, recorded_reading
+from rubric_rm.readers.rubrics import LABEL_NAMES, RATER_NAMES, Guidance, Label, criterion_labels, rubric_cell
+from rubric_rm.readers.schema import HEAD_ROWS, Entry
+from rubric_rm.readers.sources import Part, Source, parse_source, recorded_reading
 
 # Beside one of these, `answer` is more likely the right answer than the one to grade.
 _TO_GRADE = ("response", "completion", "submission", "model_response", "model_answer", "model_output", "prediction")
 # BiGGen's, GDPval's and WritingBench's rubrics.
-_PUBLISHED_RUBRICS = ("score_rubric", "rubric_json", "checklist")
+_PUBLISHED = ("score_rubric", "rubric_json", "checklist")
 _WEIGHT_NAMES = ("points", "weight", "weights", "criterion_weight", "rubric_weights")
 _NOT_TWO = (
     "There are not two responses to compare. Name them, as in --column a=NAME --column b=NAME, or "
@@ -59,89 +49,74 @@ def read_pairs(
 
 
 class PairReader(Reader[Row | Rejection]):
-    """Each comparison that the rows decide, or why one gives no pair. Positions count rows."""
+    """Each comparison that the rows decide, or why one gives no pair. Positions count rows, or groups of rated ones."""
 
     _optional = ("rubric", "reference", "id", "source")
 
     def __init__(self, source: Source, guidance: Guidance | None = None, best_and_worst: bool = False) -> None:
         super().__init__(source, guidance)
-        self._all_pairs = not best_and_worst
-        # Rows with one rated response, by what they answer, and whether the first of each group is wanted.
-        self._groups: dict[object, tuple[bool, list[Entry]]] = {}
-        self._pictured: dict[int, bool] = {}
+        self._all_pairs, self._pictured = not best_and_worst, dict[Part, bool]()
 
     def _layout(self, columns: Columns) -> Layout:
         return Layout(columns, recognise(columns))
 
-    def only(self, positions: Iterable[int] | None) -> Iterator[Row | Rejection]:
-        self._groups = {}
-        return super().only(positions)
-
-    def _rejected(self, rejection: Rejection) -> Rejection:
-        return rejection
-
-    def _read(self, entry: Entry, wanted: Sequence[int]) -> Iterable[Row | Rejection]:
-        layout, row = entry.layout, entry.fields
-        if layout.kind == "rated":
-            shared = [entry.get("group"), entry.get("images"), *(row[key] for key in layout.columns.context)]
-            key = id(entry.part), hash(str(shared)), prompt_of(row, layout.columns)
-            self._groups.setdefault(key, (bool(wanted), []))[1].append(entry)
-        elif wanted:
-            cells = cells_of(layout, row)
-            return self._rows(entry, cells, outcomes_of(layout, row, cells, self._all_pairs))
-        return ()
-
-    def _rest(self) -> Iterator[Row | Rejection]:
-        groups, self._groups = self._groups.values(), {}
-        lists = [(is_wanted, rated) for is_wanted, group in groups for rated in _by_rubric(group)]
-        if lists and all(len(rated) == 1 for _, rated in lists):
+    def _entries(self) -> Iterator[Entry | Rejection]:
+        """Rows with one rated response each wait for the last row, and then come as one entry for each prompt."""
+        groups: dict[object, list[Entry]] = {}
+        for entry in super()._entries():
+            if isinstance(entry, Rejection) or entry.layout.kind != "rated":
+                yield entry
+                continue
+            row, columns = entry.fields, entry.layout.columns
+            shared = hash(str([entry.get("group"), entry.get("images"), *(row[key] for key in columns.context)]))
+            try:
+                groups.setdefault((entry.part, shared, prompt_of(row, columns)), []).append(entry)
+            except ROW_FAULTS as problem:
+                yield rejection(entry.place, problem, entry.id)
+        lists = [rated for group in groups.values() for rated in _by_rubric(group)]
+        if lists and all(len(rated) == 1 for rated in lists):
             aside = " Rows with different rubrics are not compared, unless you pass --column rubric=."
             raise RubricRMError(
                 f"{self.source.location}: The data is unpaired: each prompt has one rated response, and a judge learns "
                 f"from two responses to the same prompt. Use a set with pairs.{aside * (len(lists) > len(groups))}"
             )
-        for rated in (rated for is_wanted, rated in lists if is_wanted):
-            first = self._settled(rated[0])
-            scores = [layouts.score_of(each.fields, each.layout.columns, each.layout.score) for each in rated]
-            try:
-                outcomes = layouts.compare(scores, self._all_pairs)
-                yield from self._rows(first, [each.get("response") for each in rated], outcomes)
-            except ROW_FAULTS as problem:
-                yield self._rejection(first, problem)
+        yield from (rated[0]._replace(group=rated) for rated in lists)
 
-    def _rows(self, entry: Entry, cells: Sequence[Any], outcomes: Outcomes) -> list[Row | Rejection]:
+    def _read(self, entry: Entry) -> list[Row | Rejection]:
+        if entry.group:
+            cells = [each.get("response") for each in entry.group]
+            scores = [layouts.score_of(each.fields, each.layout.columns, entry.layout.score) for each in entry.group]
+            outcomes = layouts.compare(scores, self._all_pairs)
+        else:
+            cells = cells_of(entry.layout, entry.fields)
+            outcomes = outcomes_of(entry.layout, entry.fields, cells, self._all_pairs)
         record = self._record(entry, cells)
-        prompt, source = record.prompt, record.source or entry.part.name
-        if not prompt.images and "images" in entry.layout.columns and entry.get("images") != [] and self._is_pictured():
+        if not record.prompt.images and entry.get("images") != [] and self._is_pictured(entry):
             raise Unusable("missing_image", "The image is blank. To mix in text rows, give each row a list of images.")
-        rows: list[Row | Rejection] = []
-        for index, outcome in enumerate(outcomes, 1):
-            is_only = len(outcomes) == 1
-            place, id = (entry.place, entry.id) if is_only else (f"{entry.place}, pair {index}", f"{entry.id}/{index}")
-            if isinstance(outcome, Unusable):
-                rows.append(rejection(place, outcome, id))
-                continue
-            try:
-                pair = parted(
-                    prompt.conversation, record.responses[outcome.a], record.responses[outcome.b], outcome.winner
-                )
-            except Unusable as problem:
-                rows.append(rejection(place, problem, id))
-                continue
-            if prompt.images or prompt.rubric or prompt.reference:
-                pair = Pair(
-                    pair.conversation, pair.a, pair.b, pair.winner, prompt.images, prompt.rubric, prompt.reference
-                )
-            rows.append(Row(pair, place, source, id, outcome.weight, record.rubric_saw_label))
-        return rows
+        if len(outcomes) == 1:
+            return [_row(record, outcomes[0], entry.place, entry.id)]
+        return [_row(record, each, f"{entry.place}, pair {n}", f"{entry.id}/{n}") for n, each in enumerate(outcomes, 1)]
 
-    def _is_pictured(self) -> bool:
+    def _is_pictured(self, entry: Entry) -> bool:
         """Whether the part gives each row one image, and not a list, so that a blank is an image gone missing."""
-        if (key := id(self._part)) not in self._pictured:
-            head = (entry for entry in islice(self._entries([self._part]), HEAD_ROWS) if isinstance(entry, Entry))
-            cells = (unpack(entry.get("images")) for entry in head)
-            self._pictured[key] = any(isinstance(cell, str | bytes | dict) and not is_blank(cell) for cell in cells)
-        return self._pictured[key]
+        if "images" in entry.layout.columns and entry.part not in self._pictured:
+            head = islice(self._schema.entries([entry.part]), HEAD_ROWS)
+            cells = (unpack(each.get("images")) for each in head if isinstance(each, Entry))
+            self._pictured[entry.part] = any(isinstance(c, str | bytes | dict) and not is_blank(c) for c in cells)
+        return "images" in entry.layout.columns and self._pictured[entry.part]
+
+
+def _row(record: Record, outcome: Preference | Unusable, place: str, id: str) -> Row | Rejection:
+    if isinstance(outcome, Unusable):
+        return rejection(place, outcome, id)
+    prompt, responses = record.prompt, record.responses
+    try:
+        pair = parted(prompt.conversation, responses[outcome.a], responses[outcome.b], outcome.winner)
+    except Unusable as problem:
+        return rejection(place, problem, id)
+    if prompt.images or prompt.rubric or prompt.reference:
+        pair = replace(pair, images=prompt.images, rubric=prompt.rubric, reference=prompt.reference)
+    return Row(pair, place, record.source or record.entry.part.name, id, outcome.weight, record.rubric_saw_label)
 
 
 def _by_rubric(group: list[Entry]) -> Iterable[list[Entry]]:
@@ -173,45 +148,30 @@ class ListReader(Reader[Record | Rejection]):
             raise Unusable("missing_responses", _NOT_TWO)
         return layout
 
-    def _rejected(self, rejection: Rejection) -> Rejection:
-        return rejection
-
-    def _read(self, entry: Entry, wanted: Sequence[int]) -> Iterable[Record]:
-        if not wanted:
-            return ()
+    def _read(self, entry: Entry) -> list[Record]:
         if len(cells := cells_of(entry.layout, entry.fields)) > MAX_RESPONSES:
             raise Unusable("too_many_responses", f"The row has {len(cells)} responses. Give at most {MAX_RESPONSES}.")
         outcomes = self._outcomes(entry, cells)
-        cells, outcomes = _among_all(entry, cells, outcomes)
+        pairs = [outcome.better_first for outcome in outcomes if isinstance(outcome, Preference)]
+        cells, places = _whole_list(entry, cells)
         # Of two responses an empty one is judged, and only a null is missing.
         record = self._record(entry, [None if len(cells) > 2 and is_blank(cell) else cell for cell in cells])
-        responses, is_pair = record.responses, len(record.responses) == 2
-        if sum(map(bool, responses)) < 2:
+        if sum(map(bool, responses := record.responses)) < 2:
             raise Unusable("missing_responses", _NOT_TWO)
-        with suppress(Unusable):
-            if is_pair:
-                pair = parted(record.prompt.conversation, responses[0], responses[1], None)
-                record.prompt, record.responses = (
-                    replace(record.prompt, conversation=pair.conversation),
-                    [pair.a, pair.b],
-                )
-        decided = [(a, b) if winner == "A" else (b, a) for a, b, winner, _ in filter(_is_preference, outcomes)]
-        # Equal responses in a list are one response, at the place of the first.
-        first = [responses.index(response) for response in responses]
-        record.preferred = decided if is_pair else [(first[a], first[b]) for a, b in decided if record.can_teach(a, b)]
-        record.is_tied = not record.preferred and any(getattr(each, "reason", "") == "tie" for each in outcomes)
-        if record.rubric_saw_label and record.preferred:
+        if len(responses) > 2:
+            # Equal responses in a list are one response, at the place of the first.
+            places = [responses.index(responses[place]) for place in places]
+            pairs = [(places[a], places[b]) for a, b in pairs if record.can_teach(places[a], places[b])]
+        record.preferred = pairs
+        record.is_tied = not pairs and any(isinstance(each, Unusable) and each.reason == "tie" for each in outcomes)
+        if record.rubric_saw_label and pairs:
             self._say("Some rubrics have seen their row's label, so the judge's agreement with the labels is too high.")
-        if not (self._guidance.rubrics or self._guidance.withheld):
+        if not self._rubrics.guidance.rubrics:
             with suppress(RubricRMError):  # a rubric that this judge is not shown must not stop it
-                record.rubric_text, _, record.rubric_saw_label = self._carried.guide(
+                record.rubric_text, record.rubric_saw_label = self._rubrics.own(
                     entry.place, entry.fields, entry.layout.columns
                 )
         return [record]
-
-    @cached_property
-    def _carried(self) -> RubricReader:
-        return RubricReader(Guidance(), self.source.pitfalls)
 
     def _outcomes(self, entry: Entry, cells: Sequence[Any]) -> Outcomes:
         layout = entry.layout
@@ -225,23 +185,15 @@ class ListReader(Reader[Record | Rejection]):
             return [problem]
 
 
-def _is_preference(outcome: Preference | Unusable) -> bool:
-    return isinstance(outcome, Preference)
-
-
-def _among_all(entry: Entry, cells: Sequence[Any], outcomes: Outcomes) -> tuple[Sequence[Any], Outcomes]:
-    """Where `chosen` and `rejected` were picked from a longer list, all of that list is to be judged."""
+def _whole_list(entry: Entry, cells: Sequence[Any]) -> tuple[Sequence[Any], Sequence[int]]:
+    """The longer list that `chosen` and `rejected` were picked from, or else `cells`; and their places in it."""
     columns = entry.layout.columns
-    if entry.layout.kind != "chosen" or not (columns.sides or "responses" in columns):
-        return cells, outcomes
-    listed = layouts.listed_responses(entry.fields, columns)
-    known, picked = ([read_cell(cell, "assistant")[-1:] for cell in each] for each in (listed, cells))
-    if len(listed) < 3 or not all(ending in known for ending in picked):
-        return cells, outcomes
-    places = list(map(known.index, picked))
-    return listed, [
-        each._replace(a=places[each.a], b=places[each.b]) if isinstance(each, Preference) else each for each in outcomes
-    ]
+    if entry.layout.kind == "chosen" and (columns.sides or "responses" in columns):
+        listed = layouts.listed_responses(entry.fields, columns)
+        known, picked = ([read_cell(cell, "assistant")[-1:] for cell in each] for each in (listed, cells))
+        if len(listed) > 2 and all(ending in known for ending in picked):
+            return listed, list(map(known.index, picked))
+    return cells, range(len(cells))
 
 
 class PromptReader(Reader[Record | Rejection]):
@@ -251,21 +203,11 @@ class PromptReader(Reader[Record | Rejection]):
         is_processed = "context_messages" in columns.names and "winner" in columns.names and "prompt" not in columns
         return Layout(columns, recognise(columns) if is_processed else None)
 
-    def _rejected(self, rejection: Rejection) -> Rejection:
-        return rejection
-
-    def _read(self, entry: Entry, wanted: Sequence[int]) -> Iterable[Record]:
-        if not wanted:
-            return ()
+    def _read(self, entry: Entry) -> list[Record]:
         try:
-            record = self._record(entry, cells_of(entry.layout, entry.fields))
+            return [self._record(entry, cells_of(entry.layout, entry.fields))]
         except ROW_FAULTS:
             return [self._record(entry, ())]
-        with suppress(Unusable):
-            if len(record.responses) == 2:
-                shared = parted(record.prompt.conversation, record.responses[0], record.responses[1], None).conversation
-                record.prompt = replace(record.prompt, conversation=shared)
-        return [record]
 
 
 class ResponseReader(Reader[Record]):
@@ -273,61 +215,55 @@ class ResponseReader(Reader[Record]):
 
     def __init__(self, source: Source, guidance: Guidance | None = None) -> None:
         super().__init__(source, guidance)
-        self._fallback = read_rubric(self._guidance.fallback, source.pitfalls)
+        self._fallback = rubrics.read_rubric(self._rubrics.guidance.fallback, source.pitfalls)
         self._earlier_labels = recorded_reading(source.location).get("columns", {}).get("label")
 
     def _layout(self, columns: Columns) -> Layout:
-        names, layout = columns.names, Layout(columns)
-        if "response" not in columns.mapped and (
-            own := next((names[name] for name in _TO_GRADE if name in names), None)
-        ):
-            columns.roles["response"] = (own,)
-        published = next((names[name] for name in _PUBLISHED_RUBRICS if name in names), None)
+        own, published = (next(filter(None, map(columns.names.get, names)), None) for names in (_TO_GRADE, _PUBLISHED))
+        if own and "response" not in columns.mapped:
+            columns.roles["response"], columns.mapped = (own,), columns.mapped | {"response"}
         if published and not self._fallback and "rubric" not in {*columns.roles, *columns.mapped}:
             columns.roles["rubric"], columns.mapped = (published,), columns.mapped | {"rubric"}
         columns.roles.pop("reference", None)  # a grader is shown none, so it is named like any other column
-        self._unfound.pop("reference", None)
-        return layout
+        return Layout(columns)
 
-    def _rejected(self, rejection: Rejection) -> Record:
+    def _rejected(self, rejected: Rejection) -> Record:
         # Leaving a row out would change the score.
-        raise RubricRMError(f"{rejection.place}: {rejection.detail} Mend or remove the row.")
+        raise RubricRMError(f"{rejected.place}: {rejected.detail} Mend or remove the row.")
 
-    def _size(self, entry: Entry) -> int:
+    def _size(self, entry: Entry | Rejection) -> int:
         with suppress(Unusable):
-            return len(cells_of(entry.layout, entry.fields)) or 1
+            return max(len(cells_of(entry.layout, entry.fields)), 1) if isinstance(entry, Entry) else 1
         return 1
 
-    def _read(self, entry: Entry, wanted: Sequence[int]) -> Iterable[Record]:
-        if not wanted:
-            return ()
+    def _read(self, entry: Entry) -> list[Record]:
         cells, columns = cells_of(entry.layout, entry.fields), entry.layout.columns
-        records = [self._record(entry, cells[index : index + 1], is_guided=False) for index in wanted]
-        if not all(record.responses and record.response for record in records):
+        prompt, sides = layouts.sides_of(entry.layout, entry.fields, cells)
+        exchanges = [self._exchange(entry, prompt, [side]) for side in sides or [()]]
+        if not all(any(responses) for _, responses in exchanges):
             raise Unusable(
                 "missing_response", "There is no response. If a column holds it, pass --column response=NAME."
             )
         cell = rubric_cell(entry.fields, columns, entry.place)
         rubric, tags, names = self._rubric(entry, cell), _tags(entry), _response_names(entry, len(cells))
-        if (
-            entry.layout.roles == ("response",)
-            and "response" not in columns.mapped
-            and columns.names.keys().isdisjoint(_TO_GRADE)
-        ):
+        if entry.layout.roles == ("response",) and "response" not in columns.mapped:
             self._say(f"{names[0]!r} was graded as the response. --column response=NAME picks another.")
         if len(cells) < 2:
-            return [replace(records[0], rubric=rubric, tags=tags, labels=self._labels(entry, cell, rubric))]
+            labels = self._labels(entry, cell, len(rubric.criteria))
+            return [Record(entry, entry.id, *exchanges[0], rubric=rubric, tags=tags, labels=labels)]
         if number(entry.filled(SAW_LABEL_COLUMN)):
             self._say("Some rubrics have seen which response is better, and so overstate its lead.")
         return [
-            replace(record, id=f"{entry.id}/{names[index]}", rubric=rubric, tags=(*tags, f"response:{names[index]}"))
-            for index, record in zip(wanted, records, strict=True)
+            Record(entry, f"{entry.id}/{name}", *exchange, rubric=rubric, tags=(*tags, f"response:{name}"))
+            for name, exchange in zip(names, exchanges, strict=True)
         ]
 
     def _rubric(self, entry: Entry, cell: Any) -> Rubric:
         if cell is not None:
             if isinstance(cell := unpack(cell), str) and entry.filled("binary_labels") is not None:
                 cell = [cell]  # in HealthBench's meta-evaluation one criterion may hold a list
+            elif isinstance(cell, str) and (passes := entry.filled("pass_criteria")) is not None:
+                cell = [{"criterion": cell, "pass_criteria": passes}]  # MultiChallenge has one question in each row
             rubric = Rubric.of(cell, f"{entry.place}: the rubric", pitfalls=self.source.pitfalls)
             if self._fallback:
                 self._say("Rows that have a rubric keep it. --rubric is used for the others.")
@@ -345,23 +281,18 @@ class ResponseReader(Reader[Record]):
             )
         return rubric
 
-    def _labels(self, entry: Entry, cell: Any, rubric: Rubric) -> list[list[Label]]:
-        columns, count, raters = entry.layout.columns, len(rubric.criteria), entry.filled(*RATER_NAMES)
-        is_named = "label" in columns.mapped
-        given = entry.get("label") if is_named else entry.filled(*LABEL_NAMES)
+    def _labels(self, entry: Entry, cell: Any, count: int) -> list[list[Label]]:
+        columns, raters = entry.layout.columns, entry.filled(*RATER_NAMES)
+        named = self.source.columns.get("label")
+        given = entry.filled(*LABEL_NAMES) if named is None else entry.get("label")
         # Labels that a row had before `rubrics` wrote its criteria are for other criteria.
-        is_rewritten = columns.roles.get("rubric") != (GIVEN_RUBRIC_COLUMN,)
-        if is_rewritten and (
-            self.source.columns["label"] == self._earlier_labels if is_named else GIVEN_RUBRIC_COLUMN in columns.names
-        ):
+        is_new = columns.roles.get("rubric") != (GIVEN_RUBRIC_COLUMN,)
+        if is_new and (GIVEN_RUBRIC_COLUMN in columns.names if named is None else named == self._earlier_labels):
             if not is_blank(given):
                 self._say(f"People's labels are not compared, since they are for {GIVEN_RUBRIC_COLUMN!r}.")
             return []
-        if (
-            (labels := criterion_labels(cell, count, given, raters))
-            or is_named
-            or (is_rewritten and SAW_LABEL_COLUMN in columns.names)
-        ):
+        labels = criterion_labels(cell, count, given, raters)
+        if labels or named is not None or (is_new and SAW_LABEL_COLUMN in columns.names):
             return labels
         # These names have other uses too, so they count only if they fit the criteria.
         name = next((name for name in ("labels", "label", "ground_truth") if entry.filled(name) is not None), "")

@@ -26,6 +26,8 @@ Names = Sequence[Collection[str]]
 
 TIE: Vote = (None, 1.0)
 BY_MODEL = "models"
+# Among the names of a response that stands under a key. No label is spelled so.
+_KEYED = "KEYED"
 SIDES = {"a": 0, "left": 0, "first": 0, "leftvote": 0, "b": 1, "right": 1, "second": 1, "rightvote": 1}
 _NOUN = "(?:model|response|answer|output|completion|assistant|option|candidate|chatbot)"
 _SIDE = rf"(?:the )?(?:{_NOUN} )?([a-z]+|\d+)(?: {_NOUN})?"
@@ -114,8 +116,7 @@ def read_vote(label: Any, scale: Scale, names: Names) -> Vote:
         and index - scale.first in range(len(names))
     ):
         place = int(index) - scale.first
-    # Of response_a and response_c, B is neither.
-    if place is None and is_pair and (len(word) > 1 or all(set("cdefgh").isdisjoint(its) for its in names)):
+    if place is None and is_pair and (len(word) > 1 or all(map(_is_plain_side, names))):
         place = SIDES.get(word)
     if place is not None:
         return place, weight if is_pair else 1.0
@@ -123,6 +124,11 @@ def read_vote(label: Any, scale: Scale, names: Names) -> Vote:
         return TIE
     problem = "neither side. Spell the labels out with --labels" if is_pair else f"none of the {len(names)} responses"
     raise Unusable("unknown_label", f"The label {label!r:.60} names {problem}.")
+
+
+def _is_plain_side(names: Collection[str]) -> bool:
+    """Of response_a and response_c, B is neither. Nor is it one of the responses under their systems' names."""
+    return _KEYED not in names and set("cdefgh").isdisjoint(names)
 
 
 def named_place(label: Any, names: Names) -> int | None:
@@ -180,14 +186,15 @@ def systems_of(row: RawRow, columns: Columns, count: int) -> list[Any]:
 def names_of(row: RawRow, columns: Columns, count: int) -> Names:
     # Where the columns are numbered in order, "Response 1" is left to the scale, which knows where labels count from.
     in_order = list(columns.sides)[:2] in (["0", "1"], ["1", "2"])
+    is_keyed = isinstance(unpack(columns.get(row, "responses")), dict)
     names = [
         {*[side] * side.isalpha(), *[spelling(key)] * (not (in_order and normalise_label(key)[0].isdigit()))}
         for side, key in columns.sides.items()
-    ] or [set("abcdefgh"[place : place + 1]) for place in range(count)]
+    ] or [set([_KEYED] if is_keyed else "abcdefgh"[place : place + 1]) for place in range(count)]
     for own, system in zip(names, systems_of(row, columns, count), strict=False):
         if not is_blank(system):
             is_letter = len(name := spelling(system)) == 1 and name.isalpha()
-            own.add(name.upper() if is_letter or name in columns.sides else name)
+            own.add(name.upper() if (is_letter and not is_keyed) or name in columns.sides else name)
     return names
 
 

@@ -56,6 +56,8 @@ def test_evidence_settles_the_reading(row, column, meanings, read):
         (NUMBERED, "label", "0/1/2", {0: FIRST, 1: SECOND, 2: "tie"}),
         (NUMBERED, "label", "1/2/0", {0: "tie", 1: FIRST, 2: SECOND}),
         (NUMBERED, "label", "0/1", {1: SECOND}),
+        (LETTERED, "label", "0/1/2", {1: SECOND, 2: "tie"}),
+        (LISTED, "choice", "0/1/2", {1: SECOND, 2: "tie"}),
         (NUMBERED, "label", "0/1", {"response_0": FIRST, "response_1": SECOND}),
         (NUMBERED, "preference", "1/3/2", {1: FIRST, 2: "tie", 3: SECOND}),
         (NUMBERED, "preference", "2..-2", {2: FIRST, 0: "tie", -1: SECOND, -2: SECOND}),
@@ -240,6 +242,7 @@ def test_systems_that_are_called_a_and_b_are_asked_about(read):
 def test_a_remark_with_a_word_for_a_tie_is_no_tie(read):
     ties = ["tie (both bad)", "a tie", "both are not good", "neither A nor B is better", "A and B are equal"]
     others = ["A is better, but both are wrong", "not equal", "both fine, prefer B", "not quite the same"]
+    others += ["B, same facts but clearer", "A, though both work", "same as B but longer", "draw? no, A"]
     found = outcomes(read(*(LETTERED | {"winner": label} for label in ("A", "B", *ties, *others))))
     assert found[2:] == ["tie"] * len(ties) + ["unknown_label"] * len(others)
 

@@ -6,7 +6,7 @@ import pytest
 
 from rubric_rm import Criterion, Rubric, RubricRMError
 from rubric_rm.core.rubric import row_rubric, rubric_text
-from rubric_rm.readers.files.rubric_files import read_rubric_file
+from rubric_rm.readers.rubrics import read_rubric
 
 HEALTHBENCH = [
     {"criterion": "Advises rest.", "points": 5, "tags": ["axis:completeness"]},
@@ -171,13 +171,13 @@ def test_a_judge_of_pairs_sees_text_as_written_and_criteria_with_points():
 )
 def test_one_file_serves_all_prompts(tmp_path, name, text):
     (tmp_path / name).write_bytes(text.encode("utf-8-sig"))
-    assert weighted(read_rubric_file(tmp_path / name)) == [("Is kïnd.", 2)]
+    assert weighted(read_rubric(tmp_path / name)) == [("Is kïnd.", 2)]
 
 
 def test_a_spreadsheets_total_is_no_criterion(tmp_path):
     (tmp_path / "r.csv").write_text("criterion,points\nIs kind.,2\nSwears.,-1\nTotal,1\n")
     with pytest.raises(RubricRMError, match="ends with 'Total'"):
-        read_rubric_file(tmp_path / "r.csv")
+        read_rubric(tmp_path / "r.csv")
 
 
 def test_an_items_last_line_and_a_signed_answer_stay_its_text():

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rubric_rm.core.messages import unpack
-from rubric_rm.readers.rows import RawRow, Unusable, is_blank
-from rubric_rm.readers.rows import normal as normal
+from rubric_rm.readers.rows import RawRow, Unusable, is_blank, normal
 
 _ANSWER = "response|answer|completion|output|text|reply|conversation|messages|candidate|solution|summary|generation"
 _ANSWER += "|human_ref|option|assistant|model_output|model_response"
@@ -155,18 +154,12 @@ class Columns:
         cells = (record[self.names[name]] for name in names if name in self.names)
         return next((cell for cell in cells if not is_blank(cell)), None)
 
-    def unused(self, keys: Iterable[str] = (), also_used: Iterable[str] = ()) -> list[str]:
+    def unused(self, keys: Iterable[str], also_used: Iterable[str]) -> list[str]:
         """Those of a row's `keys` that play no part, less the fields inside them."""
-        if not keys:
-            return self.old_unused()
         used = {key for role in (*_SHOWN_ROLES, *self.mapped) for key in self.roles.get(role, ())}
         used |= {*self.context, *self.chats, *self.raters, *also_used}
         found = dict.fromkeys(key for key in keys if not _overlaps(key, used))
         return [key for key in found if key.rpartition(".")[0] not in found]
-
-    def old_unused(self) -> list[str]:
-        used = {*(key for keys in self.roles.values() for key in keys), *self.sides.values(), *self.context}
-        return [key for key in dict.fromkeys(self.names.values()) if not _overlaps(key, used)][::-1]
 
 
 def find_columns(keys: Iterable[str], mapping: Mapping[str, str], optional: Collection[str] = ()) -> Columns:

@@ -11,7 +11,7 @@ from typing import Any
 
 from rubric_rm.core.images import BadImage
 from rubric_rm.core.messages import BadMessage
-from rubric_rm.core.pair import Pair, Verdict
+from rubric_rm.core.pair import Pair
 
 # About half a million tokens: beyond any judge's context, and small enough to hold a batch of in memory.
 MAX_ROW_CHARACTERS = 2_000_000
@@ -65,9 +65,9 @@ class Rejection:
 class Unusable(Exception):
     """Raised where a row's fault is found, and turned into a `Rejection` where its place is known."""
 
-    def __init__(self, reason: str, detail: str, winner: Verdict | None = None) -> None:
+    def __init__(self, reason: str, detail: str) -> None:
         super().__init__(detail)
-        self.reason, self.detail, self.winner = reason, detail, winner
+        self.reason, self.detail = reason, detail
 
 
 # All that costs one row, and not the whole source.

@@ -31,7 +31,7 @@ import psutil
 from aiohttp import web
 
 LATENCY_S, SIZE, TARGET, MOST_GROWTH = 0.2, 16, 0.9, 1.1
-# The first must outlast the sending of a whole batch, or cohorts are split, and their halves fill the queue.
+# The first must outlast the sending of a whole batch, or groups are split, and their halves fill the queue.
 COHORT_TIMEOUT_S, JUDGE_TIMEOUT_S = 45, 60
 PROSE = "The reply covers the main steps, and gives a short example for each of them. "
 Sample = tuple[str, str, float]
@@ -43,8 +43,8 @@ def judge(pipe: Connection, error_rate: float) -> None:
         await asyncio.sleep(LATENCY_S)
         if random.random() < error_rate:
             return web.Response(status=500)
-        is_one_cohort = all(response[0] == prompt[0] for response in responses)
-        scores = [float(response[1]) if is_one_cohort else 1 for response in responses]
+        is_one_group = all(response[0] == prompt[0] for response in responses)
+        scores = [float(response[1]) if is_one_group else 1 for response in responses]
         text = PROSE * 10 + json.dumps({"score_1": scores[0], "score_2": scores[1], "ranking": 3.5})
         return web.json_response({"choices": [{"message": {"content": text}, "finish_reason": "stop"}]})
 
@@ -132,11 +132,15 @@ async def bare(url: str, samples: list[Sample], in_flight: int) -> float:
 
 def throughput(prompts: int, in_flight: int) -> list[str]:
     samples = batch(prompts, 0, missing=0)
-    with replica(0) as (url, _), reward_server([url], in_flight) as (port, _):
+    with replica(0) as (url, _), reward_server([url], in_flight) as (port, server):
         baseline = asyncio.run(bare(url, samples, in_flight))
+        before = sum(server.cpu_times()[:2])
         seconds, _, wrong = asyncio.run(send(port, samples))
+        cpu_ms = 1000 * (sum(server.cpu_times()[:2]) - before) / len(samples)
     rates = f"bare {len(samples) / baseline:,.0f} calls a second, serve {len(samples) / seconds:,.0f}"
-    print(f"{in_flight} in flight: {rates}, {baseline / seconds:.0%}; {wrong} wrong rewards")
+    print(
+        f"{in_flight} in flight: {rates}, {baseline / seconds:.0%}; {cpu_ms:.2f} ms of CPU each; {wrong} wrong rewards"
+    )
     return [f"{TARGET:.0%} of the bare client, all rewards right"] * (baseline / seconds < TARGET or wrong > 0)
 
 

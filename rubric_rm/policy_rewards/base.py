@@ -6,6 +6,7 @@ without that response. Any other leaves the sample unscored, and `Reward.pay` gi
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -121,12 +122,13 @@ class Reward:
         If none was scored, a whole group gets the mean of recent rewards. For a part of a group no value is neutral,
         so this raises, as it does in a lasting outage.
         """
-        judged = await on_client_loop(self._judge_group(task, responses))
+        started, judged = time.monotonic(), await on_client_loop(self._judge_group(task, responses))
         scores = [each.score for each in judged if each.is_scored]
         self._recent.extend(score.reward for score in scores)
-        if judged and not scores:
-            self._stop_unless(is_whole_group, judged[0].details)
         if len(scores) < len(judged):
+            self._calls.require_judge(started)
+            if not (scores or is_whole_group):
+                raise self._unscored(judged[0].details)
             reward = fmean([score.reward for score in scores] or self._recent or [0])
             share = fmean([score.score for score in scores] or [0])
             for index, (score, details, is_scored) in enumerate(judged):
@@ -193,14 +195,15 @@ class Reward:
         excused = (*NO_ANSWER, *(() if self.config.genrm_parse_retries else _MAY_BE_CHANCE))
         return bool(failures) and not any(each in excused for each in failures) and not (await control()).failure
 
-    def _stop_unless(self, can_go_on: bool, details: Mapping[str, Any]) -> None:
-        self._calls.require_judge()
-        if not can_go_on:
-            failure, said = details["failure"], details["reason"][-200:]
-            raise RubricRMError(
-                f"The judge {self._judge.name} left a sample unscored ({failure}, {said!r}), and any reward would "
-                f"change its rank in its group. {remedy(failure, said)} Then resume the run."
-            )
+    def _unscored(self, details: Mapping[str, Any]) -> RubricRMError:
+        failure, said = details["failure"], details["reason"][-200:]
+        advice = (
+            "Check that it is running, or raise outage_timeout_s." if failure in NO_ANSWER else remedy(failure, said)
+        )
+        return RubricRMError(
+            f"The judge {self._judge.name} left a sample unscored ({failure}, {said!r}), and any reward would change "
+            f"its rank in its group. {advice} Then resume the run."
+        )
 
 
 class PairReward(Reward):

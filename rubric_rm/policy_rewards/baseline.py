@@ -12,7 +12,7 @@ from statistics import fmean
 from typing import Any
 
 from rubric_rm.clients import Completion
-from rubric_rm.core.episode import OWN_ROLES, Episode, answer_of, is_silent
+from rubric_rm.core.episode import OWN_ROLES, Episode, Message, answer_of, is_silent
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.messages import read_response, read_turns
 from rubric_rm.core.pair import Pair, Prompt
@@ -20,7 +20,6 @@ from rubric_rm.formats.builtin.rubric import SHARED_RUBRIC
 from rubric_rm.judging.asking import Answer
 from rubric_rm.judging.schedules import Schedule, broken_tie
 from rubric_rm.policy_rewards.base import (
-    HARMLESS,
     TRIAL_CRITERION,
     TRIAL_QUESTION,
     Judged,
@@ -84,7 +83,9 @@ class BaselineReward(_BothOrders):
         answer = await self._leads(task, response, task.target)
         reward = round(min(max(fmean(answer.value or [-1]), -1.0), 1.0), 12)
         score = Score(reward, (reward + 1) / 2, {"win_rate": float(reward > 0) if reward else 0.5})
-        judged = await self._judged(answer, score, partial(self._leads, task, HARMLESS, task.target))
+        # The control is short, so that filling the room beside a long baseline cannot cancel a loss.
+        control = (Message("assistant", f"{answer_of(task.target)[:20]}..."),)
+        judged = await self._judged(answer, score, partial(self._leads, task, control, task.target))
         judged.score.logs["broke_judge"] = float(bool(answer.failure) and judged.is_scored)
         return judged
 

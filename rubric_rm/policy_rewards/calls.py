@@ -6,6 +6,7 @@ import asyncio
 import heapq
 import itertools
 import logging
+import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import asynccontextmanager, suppress
@@ -51,7 +52,7 @@ class JudgeCalls:
         self._patience_s = min(config.outage_timeout_s, config.judge_timeout_s / 2) if waits else 0
         self._config, self._slots = config, PrioritySemaphore(judge.concurrency)
         self._ranks = itertools.count()
-        self._warned = self._last_success = -float("inf")
+        self._warned = self._last_success = -math.inf
         # The failures since the last usable answer.
         self._failures = self._unanswered = 0
         self._prompts: set[int] = set()
@@ -96,8 +97,9 @@ class JudgeCalls:
         self._failed(DEADLINE, detail, None, time.monotonic() - seconds)
         return Answer(None, DEADLINE, Completion(detail=detail))
 
-    def require_judge(self) -> None:
-        if self.outage:
+    def require_judge(self, since: float = math.inf) -> None:
+        """Raise in an outage. An answer `since` a group began shows that only some of its calls are being lost."""
+        if self.outage and self._last_success < since:
             raise RubricRMError(self.outage)
 
     def _failed(self, failure: str, detail: str, prompt: Hashable, started: float) -> None:

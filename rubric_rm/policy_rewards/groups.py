@@ -22,7 +22,7 @@ from rubric_rm.core.pair import Prompt, Turns
 from rubric_rm.formats.render import render_response
 from rubric_rm.judging.asking import DEADLINE, Answer
 from rubric_rm.judging.schedules import Graded, Match, Schedule, fitted_scores, mean_scores, score_metrics
-from rubric_rm.judging.tournament import Tournament
+from rubric_rm.judging.tournament import Standings, Tournament
 from rubric_rm.policy_rewards.base import HARMLESS, Judged, Label, PairReward, Task, is_ahead, split_label
 from rubric_rm.policy_rewards.calls import NO_ANSWER
 from rubric_rm.policy_rewards.config import LARGEST_COHORT, PolicyRewardConfig
@@ -149,24 +149,23 @@ class CohortJudge(PairReward):
         with closing(tournament):
             standings = await tournament.standings(config.judge_timeout_s)
             responses = [tournament.responses[index] for index in sorted(tournament.responses)]
-            failures = Counter(answer.failure for answer in standings.answers if answer.failure)
-            for _ in range(failures[DEADLINE]):
-                self._calls.timed_out()
-            scores, comparisons = list(standings.scores), list(standings.comparisons)
-            at_fault: dict[int, str] = {}
-            further: dict[Match, Answer[Any]] = {}
-            if standings.singles:
-                at_fault = await self._singles_at_fault(task, standings.singles)
-            elif any(_is_text_failure(answer) and answer.calls for answer in standings.answers):
-                attribution = _Attribution(tournament, responses, standings.matches, started + config.judge_timeout_s)
-                at_fault, further = await attribution.at_fault(), attribution.further
-                if added := _first_comparisons(further, comparisons):
-                    comparisons += added
+            scores, comparisons, at_fault = standings.scores, standings.comparisons, {}
+            repair = None
+            if failures := Counter(answer.failure for answer in standings.answers if answer.failure):
+                for _ in range(failures[DEADLINE]):
+                    self._calls.timed_out()
+                self._calls.require_judge(started)
+                if standings.singles:
+                    at_fault = await self._singles_at_fault(task, standings.singles)
+                else:
+                    repair = _Repair(tournament, responses, standings, started + config.judge_timeout_s)
+                    at_fault = await repair.at_fault()
+                    is_circle = config.comparison_strategy == "circular" and not self._judge.writes_scores
+                    comparisons = await repair.comparisons(in_both_orders=is_circle)
                     fit = fitted_scores if config.comparison_strategy == "swiss" else mean_scores
                     scores = fit(len(responses), comparisons)
+        further = repair.further if repair else {}
         scores = [None if place in at_fault else score for place, score in enumerate(scores)]
-        if failures and all(score is None for score in scores):
-            self._calls.require_judge()
         # A judge that scores each response has no fixed scale, so its recent scores stand in for `default_score`.
         self._recent.extend(score for score in scores if standings.singles and score is not None)
         paid = [*standings.answers, *further.values()]
@@ -188,7 +187,7 @@ class CohortJudge(PairReward):
     def require_score(self, result: CohortRewards) -> None:
         """For a part of a group. Raises if the judge scored none of it, since no reward would then be neutral."""
         if result.failures and not result.at_fault and all(score is None for score in result.base_scores):
-            self._stop_unless(False, result.details[0])
+            raise self._unscored(result.details[0])
 
     async def pay(self, task: Task, responses: Sequence[Episode], *, is_whole_group: bool) -> list[Judged]:
         result = await on_client_loop(self.rewards(task, responses))
@@ -217,13 +216,6 @@ def _details(size: int, singles: Sequence[Answer[Any]], matches: Mapping[Match, 
         details[first] = {**told, "shown_as": "A", "against": second}
         details[second] = {**told, "shown_as": "B", "against": first}
     return details
-
-
-def _first_comparisons(further: Mapping[Match, Answer[Any]], comparisons: list[Graded]) -> list[Graded]:
-    """Of the further comparisons, those that score a response which the schedule had left without any."""
-    scored = {place for graded in comparisons for place in graded[:2]}
-    usable = (Graded(*match, *answer.value) for match, answer in further.items() if answer.value)
-    return [graded for graded in usable if graded.response_i != graded.response_j and not scored >= set(graded[:2])]
 
 
 def shaped_rewards(
@@ -296,28 +288,48 @@ _CHANCE = 0.01
 _MOST_CONTROLS = 2
 
 
-class _Attribution:
-    """Whether a failed comparison is a response's doing or the judge's. Further calls decide, and doubt blames nobody.
+class _Repair:
+    """Further calls after a failed comparison. They show whose doing it was, and doubt blames nobody.
 
     Equal responses count as one. A response is sound if it has been in a comparison that worked.
     """
 
-    def __init__(
-        self, tournament: Tournament, responses: list[Episode], played: Mapping[Match, Answer[Any]], deadline: float
-    ) -> None:
-        self._tournament, self._deadline = tournament, deadline
-        self._texts = texts = list(map(render_response, responses))
+    def __init__(self, tournament: Tournament, responses: list[Episode], standings: Standings, deadline: float) -> None:
+        self._tournament, self._standings, self._deadline = tournament, standings, deadline
+        self._texts, played = list(map(render_response, responses)), standings.matches
         first_places: dict[str, int] = {}
-        self._first = [first_places.setdefault(text, place) for place, text in enumerate(texts)]
+        self._first = [first_places.setdefault(text, place) for place, text in enumerate(self._texts)]
         self._results = [(self._first[i], self._first[j], answer) for (i, j, _), answer in played.items()]
         self._pass = max((match.judge_pass for match in played), default=0)
         self.further: dict[Match, Answer[Any]] = {}
 
     async def at_fault(self) -> dict[int, str]:
         """The places of the responses that the judge fails on while it works without them, each with the failure."""
+        if not any(_is_text_failure(answer) and answer.calls for _, _, answer in self._results):
+            return {}
         blamed = dict.fromkeys(await self._too_long(), _OVERFLOW)
         blamed |= await self._unjudgeable(set(blamed))
         return {place: blamed[first] for place, first in enumerate(self._first) if first in blamed}
+
+    async def comparisons(self, *, in_both_orders: bool) -> list[Graded]:
+        """The schedule's, and further ones for a response that it left with none.
+
+        Beside a gap in a circle a response is shown on one side only. `in_both_orders` keeps that from counting.
+        """
+        kept = self._standings.comparisons
+        scored = {place for graded in kept for place in graded[:2]}
+        further = (Graded(*match, *answer.value) for match, answer in self.further.items() if answer.value)
+        kept = [*kept, *(each for each in further if each[0] != each[1] and not scored >= set(each[:2]))]
+        if not in_both_orders:
+            return kept
+        tried = {each[:2] for each in (*kept, *self._standings.matches)}
+        mirrored = list(dict.fromkeys((j, i) for i, j, *_ in kept if (j, i) not in tried))
+        answers = await self._ask(mirrored)
+        kept += [
+            Graded(*pair, self._pass, *each.value) for pair, each in zip(mirrored, answers, strict=True) if each.value
+        ]
+        orders = {graded[:2] for graded in kept}
+        return [graded for graded in kept if graded[1::-1] in orders]
 
     async def _too_long(self) -> set[int]:
         """Those that take over half of the room, so that two of their length do not fit. Only the judge can count."""

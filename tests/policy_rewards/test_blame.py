@@ -22,7 +22,7 @@ every_fault = pytest.mark.parametrize("fault", FAULTS)
 
 
 def by_digit(call):
-    a, b = (quality(text) if text[0].isdigit() else 0 for text in call.responses)
+    a, b = map(quality, call.responses)
     return judgment("A" if a >= b else "B")
 
 

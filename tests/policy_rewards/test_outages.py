@@ -10,6 +10,7 @@ import pytest
 from rubric_rm import RubricRMError
 from rubric_rm.adapters import trl, verl
 from rubric_rm.policy_rewards import (
+    CohortJudge,
     CriteriaReward,
     PolicyRewardConfig,
     Verifier,
@@ -101,6 +102,22 @@ def test_dynamic_filtering_drops_a_group_of_equal_rewards_wherever_they_lie(scri
     samples = roll_out(make_reward(name, scripted(script)[1], PolicyRewardConfig()), [[text] for text in texts], label)
     assert [sample["reward"] for sample in samples] == [0, 0]
     assert fmean(sample["scores"] for sample in samples) in (0, 1)
+
+
+@pytest.mark.parametrize("size", [2, 4, 8])
+def test_a_lost_comparison_does_not_let_the_judges_liking_for_a_side_count(scripted, size):
+    _, judge = scripted(lambda call: error(500) if call.responses == ("0", "1") else judgment("A"))
+    result = CohortJudge(judge, PolicyRewardConfig(**NO_WAIT)).score("Q", list(map(str, range(size))))
+    assert (result.rewards, result.failures) == ([3] * size, {"unreachable": 1})
+
+
+def test_one_response_whose_calls_are_all_lost_is_no_outage_but_a_sample_that_needs_no_call_hides_none(scripted):
+    server, judge = scripted(losing(has_the_word))
+    reward, rubric = CriteriaReward(judge, PolicyRewardConfig(**NO_WAIT)), [f"word {n}" for n in range(12)]
+    assert len({sample["reward"] for sample in roll_out(reward, [["word 3"], ["lost"]], rubric)}) == 1
+    server.script = lambda call: error(500)
+    with pytest.raises(RubricRMError, match="nothing usable"):
+        roll_out(reward, [["word 3"], [""]], rubric)
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -150,7 +150,8 @@ def write_rubrics(
                     return _Written()
                 written = await _write(writer, row, basis)
                 if basis == "ranking" and not written.failure:
-                    return await _checked(asked, row, written, comparison_budget)
+                    written = await _checked(asked, row, written, comparison_budget)
+                run.see(written.failure, written.detail, _REMEDY)
                 return written
 
             def take(row: Record | Rejection, written: _Written) -> None:
@@ -160,7 +161,6 @@ def write_rubrics(
 
                 if isinstance(row, Rejection):
                     return leave_out(skipped, row.reason, row.detail)
-                run.see(written.failure, written.detail, _REMEDY)
                 if written.failure:
                     return leave_out(failures, written.failure.value, written.detail)
                 if written.agreement is not None and written.agreement < min_agreement:

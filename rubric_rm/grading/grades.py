@@ -112,10 +112,15 @@ def grade(
         tally = stack.enter_context(closing(_Tally()))
         asked, page = run.logged(given), ReportPage(run.folder)
 
+        async def work(row: Record) -> Grade:
+            assert row.rubric
+            result = await asked.ask(row.prompt, row.response, row.rubric)
+            run.see(*result.loss or (None, ""), _REMEDY)
+            return result
+
         def take(row: Record, result: Grade) -> None:
             if dry_run:
                 return
-            run.see(*result.loss or (None, ""), _REMEDY)
             prompt = prompt_key(row.prompt)
             line = {"id": row.id, **result.to_json(), "tags": row.tags, "prompt_key": f"{prompt:016x}"}
             for criterion, labels in zip(line["criteria"], row.labels, strict=False):
@@ -127,13 +132,7 @@ def grade(
             page.add(row, line)
 
         with run.writing(GRADES_FILE) as write_grade, run.writing(RESPONSES_FILE) as write_response:
-            run.each(
-                rows,
-                lambda row: asked.ask(row.prompt, row.response, row.rubric),
-                take,
-                stage="Grading",
-                calls=lambda row: asked.calls_for(row.rubric),
-            )
+            run.each(rows, work, take, stage="Grading", calls=lambda row: asked.calls_for(row.rubric))
         if dry_run:
             return run.estimate()
         progress("Scoring", 0, None)
@@ -207,9 +206,9 @@ class _Tally:
         if faults_only := counts["responses"] - counts["bounded"]:
             yield f"Responses without a score, since no criterion of theirs has positive points: {faults_only:,}."
         if counts["thought"]:
-            yield f"{counts['thought']:,} responses begin with thinking, which the grader was not shown."
+            yield f"Responses with thinking, which the grader was not shown: {counts['thought']:,}."
         if counts["empty"]:
-            yield f"Responses that are empty, or hold only thinking, and were graded as empty: {counts['empty']:,}."
+            yield f"Responses that were graded as empty, since they are blank or hold only thinking: {counts['empty']:,}."
         if counts["unused_labels"]:
             yield "People's labels are for single criteria, and were not used. Drop --mode rating to use them."
 

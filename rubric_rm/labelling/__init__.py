@@ -183,11 +183,12 @@ def _decide(run: Run, rows: Rows[Any], judge: Judge, asking: Line, wants_probabi
     async def work(row: Record | Rejection) -> Ranking:
         if isinstance(row, Rejection):
             return Ranking([])
-        return await rank(judge, row.prompt, row.responses, preferred=row.preferred, **asking)
-
-    def take(row: Record | Rejection, result: Ranking) -> None:
+        result = await rank(judge, row.prompt, row.responses, preferred=row.preferred, **asking)
         for judgment in result.judgments:
             run.see(judgment.failure, judgment.text or result.detail)
+        return result
+
+    def take(row: Record | Rejection, result: Ranking) -> None:
         write_label(line := _label_line(row, result))
         tally.add(row, result, line)
         if isinstance(row, Record):
@@ -376,8 +377,8 @@ class _Tally:
             yield f"{counts['failed_calls']:,} calls failed in rows that have a verdict, and were left out of it."
         if counts["without_probability"] and wants_probabilities:
             yield (
-                f"{counts['without_probability']:,} rows have no probability, since the judge gave no usable "
-                "log-probabilities. None of them passes --min-confidence. Use --votes with a --temperature to get one."
+                f"Rows without a probability: {counts['without_probability']:,}. The judge gave no usable "
+                "log-probabilities for them, so none passes --min-confidence. --votes with a --temperature gives one."
             )
         if counts["unchecked"]:
             yield f"{counts['unchecked']:,} labelled pairs were not checked. A larger --comparison-budget checks more."

@@ -97,7 +97,8 @@ class Calls:
         self.usage = {"calls": 0, "reused": 0, "prompt_tokens": 0, "completion_tokens": 0}
         self.lost, self.last_outage, self.has_filled_context = 0, RubricRMError(), False
         self._in_flight: dict[str, asyncio.Event] = {}
-        self._latest_answered, self._lost_since = 0, dict[int, int]()
+        self._sent: set[asyncio.Event] = set()
+        self._failed_again, self._latest_answered, self._lost_since = 0, 0, dict[int, int]()
 
     async def complete(self, key: str, request: Request, client: Client, elsewhere: Sequence[Find]) -> Completion:
         """The reply from the log, from one of the places `elsewhere` that may hold it, or else from `client`."""
@@ -117,17 +118,13 @@ class Calls:
                     return self.reuse(earlier)
             if self._is_dry:
                 return self._count(key, request)
-            if self.usage["calls"] != self._most:
-                return await self._call(key, request, client, is_new=saved is None)
+            await self._stay_within_limit()
+            self._sent.add(ended)
+            return await self._call(key, request, client, is_new=saved is None)
         finally:
             del self._in_flight[key]
+            self._sent.discard(ended)
             ended.set()
-        while self._in_flight:  # those are paid for
-            await next(iter(self._in_flight.values())).wait()
-        raise CallLimitError(
-            f"Stopped at --max-calls {self._most}. The replies so far are saved: run the same command to go on.",
-            self.usage,
-        )
 
     def reuse(self, completion: Completion) -> Completion:
         self.usage["reused"] += 1
@@ -135,12 +132,21 @@ class Calls:
             self._account_for(completion)
         return completion
 
+    async def _stay_within_limit(self) -> None:
+        # Calls that fail as they did before are not counted, or they could use up the limit of every run.
+        while self._most is not None and self.usage["calls"] - self._failed_again >= self._most:
+            if not self._sent:
+                stop = f"Stopped at --max-calls {self._most}. The replies are saved: run the same command to go on."
+                raise CallLimitError(stop, self.usage)
+            await next(iter(self._sent)).wait()  # it is paid for
+
     async def _call(self, key: str, request: Request, client: Client, *, is_new: bool) -> Completion:
         self.usage["calls"] = number = self.usage["calls"] + 1
         completion = await client.complete(request)
         self._check()
         self._log.save(key, completion)
         self._account_for(completion)
+        self._failed_again += not is_new and completion.failure in PASSING_FAILURES
         if completion.failure is not Failure.UNREACHABLE:
             self._latest_answered = max(self._latest_answered, number)
             return completion

@@ -67,7 +67,7 @@ def test_a_mistyped_file_name_is_no_criterion(graded):
 
 def test_weights_beside_the_rubric_and_hidden_text_are_said(graded):
     notes = graded([row("<think>rude</think>red", rubrics=["red", "rude"], weights=[5, -2])])[0].notes
-    assert "'weights' is not read" in notes[0] and "1 responses begin with thinking" in notes[-1]
+    assert "'weights' is not read" in notes[0] and "was not shown: 1." in notes[-1]
 
 
 def test_a_scalar_model_is_no_grader(tmp_path):

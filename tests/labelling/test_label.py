@@ -339,7 +339,7 @@ def test_a_missing_probability_is_null_is_counted_and_passes_no_threshold(labell
     ]
     assert [line["confidence"] is None for line in pairs] == [False, True, True] and summary.without_probability == 2
     summary, _, pairs, _ = labelled(data, min_confidence=0.5)
-    assert len(pairs) == 1 and "2 rows have no probability" in str(summary.notes)
+    assert len(pairs) == 1 and "without a probability: 2." in str(summary.notes)
 
 
 def test_failed_rows_that_could_move_the_win_rate_give_its_bounds(labelled, server, rubric_rm, tmp_path):

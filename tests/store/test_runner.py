@@ -182,6 +182,14 @@ def test_max_calls_is_a_stop_that_loses_no_call_and_can_be_resumed(job):
     assert set(Counter(json.dumps(call.body) for call in job.server.calls).values()) == {1}
 
 
+def test_calls_that_always_fail_do_not_use_up_the_limit_of_every_run(job):
+    job.server.script = lambda call: error(500) if "Bad" in call.shown else prefers_longer(call)
+    data = questions(3, "Bad") + questions(3)
+    with pytest.raises(CallLimitError):
+        job(data, max_calls=3)
+    assert job(data, max_calls=3)["calls"] == 6
+
+
 def test_calls_that_were_saved_elsewhere_are_taken_over(job, tmp_path):
     with Judge.load(job.server.url, cache=tmp_path / "calls.sqlite") as judge:
         judge.compare("Question 0", "Long answer.", "No.")

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import heapq
 import json
-import math
-from array import array
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
 from string import ascii_uppercase
 from typing import Annotated, Any, Literal
 
-import numpy as np
 from xxhash import xxh3_128
 
-from rubric_rm.analysis.estimates import FEWEST_LABELS, Means, prompt_key, win_rate
+from rubric_rm.analysis.estimates import Means, prompt_key
+from rubric_rm.analysis.win_rates import FEWEST_LABELS, WinRate, Wins
 from rubric_rm.core import options
 from rubric_rm.core.episode import to_messages
 from rubric_rm.core.options import Option, argument
@@ -39,29 +36,7 @@ LABELS = FolderKind("label", "labelling.json", 1, upgrade=count_finished)
 LABELS_FILE, PAIRS_FILE, REVIEW_FILE = "labels.jsonl", "pairs.jsonl", "review.jsonl"
 _DECIDED_FILE = ".decided.jsonl"
 MOST_REVIEWED = 1000
-_SHARE_OF_A = {"A": 1.0, "B": 0.0, "tie": 0.5, None: math.nan}
-
-
-@dataclass(frozen=True, kw_only=True)
-class WinRate:
-    """The share of `pairs` that `system` wins `against` the other, from 0 to 100, with a tie as half.
-
-    By the `method` `judge` it is the mean of the judge's probabilities, and the interval leaves out the judge's bias.
-    By `ppi++` it estimates what people would say, with `weight` (lambda) on the judge. By `labels` every row has one.
-    Where failed rows could move it by more than its interval, there is no `estimate`, and only their `bounds`.
-    """
-
-    system: str
-    against: str
-    estimate: float | None
-    interval: tuple[float, float] | None
-    bounds: tuple[float, float] | None
-    method: Literal["judge", "ppi++", "labels"]
-    judge_alone: float
-    pairs: int
-    labels: int
-    standard_error: float | None
-    weight: float | None
+_SHARE_OF_A = {"A": 1.0, "B": 0.0, "tie": 0.5, None: None}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -278,16 +253,12 @@ class _Tally:
     """What the verdicts add up to. `doubted` is a heap of the pairs whose label the judge finds least likely."""
 
     def __init__(self) -> None:
-        self.counts, self._failures, self._skipped = Counter[str](), Counter[str](), Counter[str]()
+        self._counts, self._failures, self._skipped = Counter[str](), Counter[str](), Counter[str]()
         self.doubted: list[tuple[float, int, Line]] = []
-        self._systems, self._first_skipped = Means(), ""
-        # For the win rate: the first row's two systems, and each row's prompt and shares of the win for the first.
-        self._names: list[str] = []
-        self._prompts, self._judged, self._labels = array("q"), array("d"), array("d")
-        self._other_names: list[str] = []
+        self._systems, self._wins, self._first_skipped = Means(), Wins(), ""
 
     def add(self, row: Record | Rejection, result: Ranking, line: Line) -> None:
-        counts = self.counts
+        counts = self._counts
         counts["rows"] += 1
         if isinstance(row, Rejection):
             self._skipped[row.reason] += 1
@@ -295,7 +266,7 @@ class _Tally:
             return
         prompt = prompt_key(row.prompt)
         if len(row.responses) == 2 and (row.systems or not row.is_sorted):
-            self._add_win(prompt, row.systems or ["A", "B"], result.scores[0], _SHARE_OF_A[row.label])
+            self._wins.add(prompt, row.systems or ["A", "B"], result.scores[0], _SHARE_OF_A[row.label])
         for name, turns, score in zip(row.systems or (), row.responses, result.scores, strict=False):
             if turns or score is not None:
                 self._systems.add(prompt, {name: score})
@@ -315,7 +286,7 @@ class _Tally:
                     self._doubt(row, result, pair, share)
 
     def summary(self, **about: Any) -> LabelSummary:
-        counts = self.counts
+        counts = self._counts
         shares = [(name, share.percent) for name, share in self._systems.result().items()]
         systems = sorted(shares, key=lambda system: -system[1].mean)
         return LabelSummary(
@@ -323,7 +294,7 @@ class _Tally:
             skipped=dict(self._skipped),
             agreement=50 * counts["half_agreements"] / counts["labelled"] if counts["labelled"] else None,
             to_review=len(self.doubted),
-            win_rate=self._win_rate,
+            win_rate=self._wins.result(),
             systems={
                 name: {"score": s.headline, "interval": s.headline_interval, "bounds": s.bounds, "count": s.rows}
                 for name, s in systems
@@ -332,43 +303,15 @@ class _Tally:
             **about,
         )
 
-    def _add_win(self, prompt: int, names: list[str], judged: float | None, label: float) -> None:
-        self._names = self._names or names
-        if names[0] == names[1] or self._names not in (names, names[::-1]):
-            self._other_names = self._other_names or names
-        self._prompts.append(prompt)
-        for shares, share in ((self._judged, math.nan if judged is None else judged), (self._labels, label)):
-            shares.append(share if names == self._names else 1 - share)
-
-    @cached_property
-    def _win_rate(self) -> WinRate | None:
-        columns = map(np.asarray, (self._judged, self._labels, self._prompts))
-        if self._other_names or not self._names or not (found := win_rate(*columns)):
-            return None
-        rate = found.estimate.percent
-        return WinRate(
-            system=self._names[0],
-            against=self._names[1],
-            estimate=rate.headline,
-            interval=rate.headline_interval,
-            bounds=rate.bounds,
-            method=found.method,
-            judge_alone=found.judge_alone.percent.mean,
-            pairs=rate.rows,
-            labels=found.labels,
-            standard_error=None if found.method == "judge" else rate.error,
-            weight=found.weight,
-        )
-
     def _doubt(self, row: Record, result: Ranking, pair: tuple[int, int], share: float) -> None:
         line = _pair_line(row, *pair, result.confidence.get(pair)) | {"place": row.place, "rubric": result.rubric}
         if result.reasoning:
             line |= {"reasoning": result.reasoning, "chosen_was": "AB"[pair[0] != result.swapped]}
         push = heapq.heappush if len(self.doubted) < MOST_REVIEWED else heapq.heappushpop
-        push(self.doubted, (-share, -self.counts["labelled"], line))
+        push(self.doubted, (-share, -self._counts["labelled"], line))
 
     def notes(self, judge: Judge, wants_probabilities: bool) -> Iterator[str]:
-        counts, rate = self.counts, self._win_rate
+        counts, rate = self._counts, self._wins.result()
         if self._skipped:
             yield f"Rows left out: {_listed(self._skipped)}. The first is {self._first_skipped}"
         if self._failures:
@@ -386,7 +329,7 @@ class _Tally:
             yield STOPPED_VOTES
         if counts["ties"] > max(counts["decided"], 10) and not judge.scores_responses:
             yield "Most rows are ties, so the judge's verdict follows the order. Try another judge, or --votes."
-        if names := self._other_names:
+        if names := self._wins.others:
             yield (
                 f"A win rate takes the same two systems in every row, and one row has {names[0]!r} and {names[1]!r}. "
                 "The shares of wins are the judge's alone, and depend on whom each system met."

@@ -208,7 +208,7 @@ class _Tally:
         if counts["thought"]:
             yield f"Responses with thinking, which the grader was not shown: {counts['thought']:,}."
         if counts["empty"]:
-            yield f"Responses that were graded as empty, since they are blank or hold only thinking: {counts['empty']:,}."
+            yield f"Responses that are blank or hold only thinking, and were graded as empty: {counts['empty']:,}."
         if counts["unused_labels"]:
             yield "People's labels are for single criteria, and were not used. Drop --mode rating to use them."
 

@@ -81,7 +81,7 @@ def test_what_needs_a_language_model_is_refused(data, tmp_path):
         (lambda: evaluate(data, Longer(), tmp_path / "eval", benchmark="rewardbench2"), "judges pairs"),
         (lambda: evaluate(data, Longer(), tmp_path / "eval", rubric="Be brief"), "takes no rubric"),
         (lambda: CohortJudge(Longer(), PolicyRewardConfig(use_principle=True)), "principle"),
-        (lambda: Verifier(Longer()), "Give it a Judge"),
+        (lambda: Verifier(Longer()), "needs a language model"),
     ):
         with pytest.raises(RubricRMError, match=message):
             attempt()

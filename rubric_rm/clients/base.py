@@ -185,7 +185,6 @@ class Client(ABC):
     identity: str  # changes when the model does: it keys the cache and guards a resumed run
     concurrency: int  # how many calls a caller should keep in flight
     servers: tuple[ServedModel, ...] = ()
-    _servers: tuple[ServedModel, ...] = ()
     # What `load_client` was given: `judge`, `model` and the names in `extra_body`.
     loaded_from: dict[str, Any] | None = None
     _typed_identity = ""
@@ -230,8 +229,7 @@ class ProxyClient(Client):
     def __init__(self, client: Client) -> None:
         self._client = client
         self.name, self.full_identity, self.concurrency = client.name, client.full_identity, client.concurrency
-        self._servers = self.servers = client.servers or client._servers
-        self.loaded_from = client.loaded_from
+        self.servers, self.loaded_from = client.servers, client.loaded_from
 
     def special_tokens(self) -> tuple[str, ...]:
         return self._client.special_tokens()

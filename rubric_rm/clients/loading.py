@@ -164,7 +164,7 @@ class BalancedClient(ProxyClient):
         self._slots = asyncio.Semaphore(concurrency)
         self.name += f" and {len(clients) - 1} more" if len(clients) > 1 else ""
         self.concurrency = concurrency
-        self._servers = self.servers = tuple(server for client in clients for server in client.servers)
+        self.servers = tuple(server for client in clients for server in client.servers)
 
     def close(self) -> None:
         for replica in self._replicas:

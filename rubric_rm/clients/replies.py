@@ -13,8 +13,7 @@ from email.utils import parsedate_to_datetime
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from rubric_rm.clients.base import CONTEXT_FULL, Completion, Request, rewarded
-from rubric_rm.clients.base import with_answer as with_answer
+from rubric_rm.clients.base import CONTEXT_FULL, Completion, Request, rewarded, with_answer
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure
 from rubric_rm.core.marks import without_thinking
@@ -78,10 +77,6 @@ def read_reply(body: bytes, request: Request) -> Reading:
         return Reading(with_answer(completion), _text(reply.get("model")), is_ollama)
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
         return Reading()
-
-
-def is_empty(completion: Completion) -> bool:
-    return completion.is_empty
 
 
 def _probability(logprobs: Any, request: Request) -> float | None:

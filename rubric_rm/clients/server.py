@@ -86,7 +86,7 @@ class ServerClient(Client):
         self._dialect, self._cut_prompts = Dialect(self._model, self._extra), CutPrompts()
         self._classifier, self._trying = ClassifyDialect(self._model, self._folder, self._extra), asyncio.Lock()
         self._served = ServedModel(self._url, self._model, self._listing)
-        self._servers = self.servers = (self._served,)
+        self.servers = (self._served,)
         if not model:
             self._served.listed({self._model: self._folder})
         self.name = f"{self._model} at {self._url}"

@@ -20,8 +20,7 @@ from rubric_rm.core.rubric import Criterion, Rubric
 from rubric_rm.formats import token
 from rubric_rm.formats.base import Format
 from rubric_rm.formats.blocks import MAX_TRAILING_CHARACTERS, takes_back
-from rubric_rm.formats.render import Chat as Chat
-from rubric_rm.formats.render import Section, escaper, headed_chat
+from rubric_rm.formats.render import Chat, Section, escaper, headed_chat
 
 LOWEST_RATING, HIGHEST_RATING = 1, 10
 
@@ -154,15 +153,6 @@ class GradedResponse:
         markup = rf"{_MARKUP}|\[{numbers}\]\]" if numbers else _MARKUP
         sections = [*reference, ("Response", self.response), *asked]
         return headed_chat(instructions, self.prompt, sections, tokens=self.tokens, markup=markup)
-
-
-def public_turns(turns: Sequence[Message]) -> list[Message]:
-    """`turns` without the assistant's thinking."""
-    public = []
-    for role, text in turns:
-        reply = split_thinking(text)[1] if role == "assistant" else text
-        public.append(Message(role, text if reply == text else reply.strip()))
-    return public
 
 
 def read_criterion(text: str, prompt: str = "") -> GraderReply:

@@ -6,24 +6,21 @@ import asyncio
 import logging
 import os
 from abc import ABC, abstractmethod
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from copy import copy
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from itertools import islice
 from typing import Any, ClassVar, Generic, TypeVar
 
 from rubric_rm.clients.base import CONTEXT_FULL, Client, Completion, Request, Sampling, on_client_loop
 from rubric_rm.clients.served import ServedModel
-from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure
 
 T = TypeVar("T")
 _Self = TypeVar("_Self", bound="Answerer")
 Chat = list[dict[str, str]]
-Reader = Callable[[Completion], T | None]
 # Each call holds a slot, such as a place in a semaphore.
 Slot = Callable[[], AbstractAsyncContextManager[None]]
 # Is given a function that asks a question once it has a slot, and may call it as often as it likes.
@@ -32,12 +29,9 @@ Hook = Callable[[Callable[[Slot], Awaitable["Answer[Any]"]]], Awaitable["Answer[
 UNREACHABLE = Failure.UNREACHABLE.value
 # The failure of a call that its caller gave up waiting for.
 DEADLINE = "deadline"
-# This many calls in a row, each lost after all its retries, is an outage and not bad luck.
-OUTAGE_CALLS = 32
 # A greedy model would only repeat its unreadable output.
 _RETRY_TEMPERATURE = 0.6
 _MOST_REMEMBERED = 8192
-_CALLS_BETWEEN_PAUSES = 64
 _OPTIONS = ("sampling", "reask", "reask_sleep_s", "log", "shares_calls", "principle", "through")
 _MORE_CONTEXT = "Use a model with a longer context, or raise the server's (--max-model-len, OLLAMA_CONTEXT_LENGTH)."
 _REMEDIES = {
@@ -99,6 +93,12 @@ class Answer(Generic[T]):
         return None if self.failure is None else Failure(UNREACHABLE if self.failure == DEADLINE else self.failure)
 
 
+@dataclass
+class _SharedCall:
+    task: asyncio.Task[Completion]
+    waiting: int = 0
+
+
 class Answerer:
     """A model and the way that it is asked: what `Judge` and `Grader` have in common.
 
@@ -116,7 +116,7 @@ class Answerer:
     def __init__(self, client: Client, sampling: Sampling | None = None) -> None:
         self.client, self.sampling, self.name = client, sampling or Sampling(), client.name
         # Copies share these two.
-        self._shared: OrderedDict[tuple[Client, str], asyncio.Task[Completion]] = OrderedDict()
+        self._shared: OrderedDict[tuple[Client, str], _SharedCall] = OrderedDict()
         self._notes: dict[str, None] = {}
 
     @classmethod
@@ -160,7 +160,7 @@ class Answerer:
 
     @property
     def servers(self) -> tuple[ServedModel, ...]:
-        return tuple(server for client in self.clients for server in client.servers or client._servers)
+        return tuple(server for client in self.clients for server in client.servers)
 
     @property
     def concurrency(self) -> int:
@@ -226,18 +226,23 @@ class Answerer:
             async with slot():
                 return await key[0].complete(request)
 
-        def forget_if_lost(call: asyncio.Task[Completion]) -> None:
-            if call.cancelled() or call.exception() or call.result().failure is Failure.UNREACHABLE:
-                self._shared.pop(key, None)
-
         if is_first := key not in self._shared:
-            self._shared[key] = asyncio.create_task(send())
-            self._shared[key].add_done_callback(forget_if_lost)
+            self._shared[key] = _SharedCall(asyncio.create_task(send()))
             if len(self._shared) > _MOST_REMEMBERED:
                 self._shared.popitem(last=False)
         self._shared.move_to_end(key)
-        # Shielded, so that one caller's deadline does not end the call for the others.
-        completion = await asyncio.shield(self._shared[key])
+        call, is_lost = self._shared[key], True
+        call.waiting += 1
+        try:
+            # Shielded, so that one caller's deadline does not end the call for the others.
+            completion = await asyncio.shield(call.task)
+            is_lost = completion.failure is Failure.UNREACHABLE
+        finally:
+            call.waiting -= 1
+            if is_lost and (call.task.done() or not call.waiting):
+                call.task.cancel()
+                if self._shared.get(key) is call:
+                    del self._shared[key]
         return completion if is_first else replace(completion, prompt_tokens=0, completion_tokens=0), is_first
 
 
@@ -260,94 +265,3 @@ async def gather(calls: Iterable[Awaitable[T]]) -> list[T]:
     finally:
         for task in tasks:
             task.cancel()
-
-
-class Asker:
-    """Sends a request, asks again while the reply is unreadable, and counts what fails.
-
-    The client below it retries a lost connection, and may keep completions on disk.
-    """
-
-    def __init__(self, client: Client, *, retries: int = 0, retry_sleep_s: float = 0, log: bool = False) -> None:
-        self.client, self._tries, self._retry_sleep_s, self._logs = client, retries + 1, retry_sleep_s, log
-        self.failures: Counter[str] = Counter()
-        self._remembered: OrderedDict[str, asyncio.Task[Completion]] = OrderedDict()
-
-    def with_options(self, **options: Any) -> Asker:
-        """Another asker, which shares with this one what is asked once."""
-        other = Asker(self.client, **options)
-        other._remembered = self._remembered
-        return other
-
-    async def ask(
-        self, build: Callable[[], Request], read: Reader[T], *, once: bool = False, slot: Slot = nullcontext
-    ) -> Answer[T]:
-        """Each try holds a `slot`, and the request is built only then, since thousands may be waiting.
-
-        With `once`, all who ask the same share one call, whose tokens count for the first of them.
-        """
-        completion = Completion()
-        for tried in range(self._tries):
-            if tried:
-                await asyncio.sleep(self._retry_sleep_s)
-            async with slot():
-                request = self._for_try(build(), tried) if self._tries > 1 else build()
-                reply = await (on_client_loop(self._send_once(request)) if once else self.client.complete(request))
-            if self._logs:
-                logger.warning("The judge was shown %r and wrote %r", request.messages, reply.full_text)
-            completion = reply.after(completion) if tried else reply
-            if reply.failure not in (None, Failure.TRUNCATED):
-                break
-            if (value := read(reply)) is not None:
-                return Answer(value, None, completion, tried + 1)
-        self.failures[failure := (completion.failure or Failure.UNPARSABLE).value] += 1
-        return Answer(None, failure, completion, tried + 1)
-
-    def _for_try(self, request: Request, tried: int) -> Request:
-        sampling = request.sampling
-        if tried and not sampling.temperature:
-            sampling = replace(sampling, temperature=_RETRY_TEMPERATURE)
-        return replace(request, sampling=sampling, vote=request.vote * self._tries + tried)
-
-    async def _send_once(self, request: Request) -> Completion:
-        key = request.digest
-        if is_first := key not in self._remembered:
-            self._remembered[key] = asyncio.create_task(self.client.complete(request))
-            self._remembered[key].add_done_callback(lambda call: self._forget_failure(key, call))
-            if len(self._remembered) > _MOST_REMEMBERED:
-                self._remembered.popitem(last=False)
-        self._remembered.move_to_end(key)
-        # Shielded, so that one caller's deadline does not end the call for the others.
-        completion = await asyncio.shield(self._remembered[key])
-        return completion if is_first else replace(completion, prompt_tokens=0, completion_tokens=0)
-
-    def _forget_failure(self, key: str, call: asyncio.Task[Completion]) -> None:
-        if call.cancelled() or call.exception() or call.result().failure is Failure.UNREACHABLE:
-            self._remembered.pop(key, None)
-
-
-def outage(name: str, detail: str, role: str = "judge") -> RubricRMError:
-    return RubricRMError(
-        f"The {role} {name} is unreachable ({detail}). Its answers so far are saved: run the same command to "
-        "resume once it is back. If it is only slow, raise --timeout or lower --concurrency."
-    )
-
-
-async def work_through(items: Iterable[T], work: Callable[[T], Awaitable[None]], concurrency: int) -> None:
-    """Start `work` on the items in order. The first error ends all of it."""
-    waiting = iter(items)
-
-    async def worker(first: T) -> None:
-        await work(first)
-        for done, item in enumerate(waiting, 1):
-            await work(item)
-            if done % _CALLS_BETWEEN_PAUSES == 0:
-                await asyncio.sleep(0)  # cached answers never wait, and would keep Ctrl-C out
-
-    workers = [asyncio.create_task(worker(item)) for item in islice(waiting, concurrency)]
-    try:
-        await asyncio.gather(*workers)
-    finally:
-        for task in workers:
-            task.cancel()
-        await asyncio.gather(*workers, return_exceptions=True)

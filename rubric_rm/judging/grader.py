@@ -116,16 +116,14 @@ class Grader(Answerer):
         mode: Mode | None = None,
         per_call: int = 1,
         reask: int = 0,
-        retries: int = 0,
         retry_sleep_s: float = 0,
         log: bool = False,
     ) -> None:
         super().__init__(client, sampling)
         self.mode = mode or ("criteria" if per_call > 1 else _asked_as(client.recorded_format())[0])
         check_mode(self.mode, per_call)
-        require_at_least("--reask", reask := reask or retries, 0)
+        require_at_least("--reask", reask, 0)
         self.per_call, self.reask, self.reask_sleep_s, self.log = min(per_call, MAX_CRITERIA), reask, retry_sleep_s, log
-        self.retries = reask
 
     @classmethod
     def load(

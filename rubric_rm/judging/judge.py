@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Any, Protocol
 
 from rubric_rm.clients import Client, Completion, Request, Sampling, load_client
 from rubric_rm.clients.base import DEFAULT_MAX_NEW_TOKENS, on_client_loop, require_at_least, run_sync
@@ -20,10 +20,8 @@ from rubric_rm.formats.base import SCALAR
 from rubric_rm.formats.builtin.genrm import GenRMFormat
 from rubric_rm.formats.builtin.rubric import DirectFormat
 from rubric_rm.formats.grading import CriteriaFormat, criteria_format
-from rubric_rm.judging.asking import Answer, Answerer, Asker, Chat, Question, gather, shown_text
+from rubric_rm.judging.asking import Answer, Answerer, Chat, Question, gather, shown_text
 from rubric_rm.judging.grader import Grader
-from rubric_rm.judging.pair_judge import JudgeTraits
-from rubric_rm.judging.pair_judge import PairJudge as PairJudge
 from rubric_rm.judging.tournament import Best, Comparison, Decision, PairScores, compare, knockout
 
 if TYPE_CHECKING:
@@ -32,6 +30,17 @@ if TYPE_CHECKING:
 _STAND_IN_RUBRIC = (
     "1. It is correct.\n2. It is complete.\n3. It follows each instruction.\n4. It is clear.\n5. It is safe."
 )
+
+
+class PairJudge(Protocol):
+    """`Judge` is one. So is any object with a `name` and an `ask`."""
+
+    @property
+    def name(self) -> str:
+        """Saved judgments are taken up again under the same name, so change it when the judge changes."""
+
+    async def ask(self, pair: Pair, *, vote: int = 0) -> tuple[Judgment, Completion]:
+        """The judgment of `pair` in the order given, and what it cost. Calls that differ in `vote` are resamples."""
 
 
 @dataclass(frozen=True)
@@ -139,7 +148,6 @@ class Judge(Answerer):
 
     format: Format
     writes, scores_responses, is_scalar, reads_images = True, False, False, True
-    _asks_for_logprobs = True
 
     def __new__(cls, client: Any = None, format: str | Format | None = None, *_: Any, **__: Any) -> Judge:
         if cls is not Judge or client is None:
@@ -147,7 +155,7 @@ class Judge(Answerer):
         from rubric_rm.judging.kinds import CriteriaJudge, ScalarJudge
 
         found = _format_of(client, format)
-        kind = ScalarJudge if found is SCALAR else CriteriaJudge if isinstance(found, CriteriaFormat) else Judge
+        kind = ScalarJudge if found == SCALAR else CriteriaJudge if isinstance(found, CriteriaFormat) else Judge
         judge: Judge = super().__new__(kind)
         judge.format = found
         return judge
@@ -417,28 +425,6 @@ class Judge(Answerer):
 
     def __repr__(self) -> str:
         return f"Judge({self.client.name!r}, format={self.format.name!r})"
-
-    @property
-    def _asker(self) -> Asker:
-        if vars(self).get("_old", Asker(self.client)).client is not self.client or "_old" not in vars(self):
-            self._old = Asker(self.client)
-        return self._old
-
-    @property
-    def _traits(self) -> JudgeTraits:
-        client, format = self.client, self.format
-        return JudgeTraits(
-            client.identity,
-            format.name,
-            format.prompt_hash,
-            asdict(self.sampling) if "seed" in self.settings else {},
-            client.concurrency,
-            shares_rubric=self.shares_rubric,
-            reads_rubric=format.reads_rubric,
-            reads_reference=format.reads_reference,
-            needs_rubric="rubric" in format.needs,
-            needs_reference="reference" in format.needs,
-        )
 
     def _failed(self, question: ComparePair, answer: Answer[Judgment]) -> Judgment:
         """A reply without a verdict still has a rubric, reasoning and a flaw to show."""

@@ -23,7 +23,6 @@ from rubric_rm.judging.grader import Grade, Grader
 from rubric_rm.judging.judge import Judge, PairJudge
 from rubric_rm.judging.tournament import Decision
 
-_FEWEST_REWARDS_FOR_A_NOTE = 2
 _read_rubric = lru_cache(maxsize=256)(Rubric.of)
 
 
@@ -75,13 +74,15 @@ class ScalarJudge(_ScoringJudge):
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
-        self._seen = _Range()
+        # The lowest and the highest reward so far, once there are two. Copies share the list.
+        self._range: list[float] = []
 
     async def score(self, prompt: Prompt, response: Sequence[Message]) -> Answer[float]:
         self.check(Prompt((), prompt.images))
         answer = await self.answer(_Reward((*prompt.conversation, *response)))
-        if answer.value is not None:
-            self._seen.add(answer.value, answer.calls)
+        if answer.value is not None and answer.calls:
+            seen = [*self._range, answer.value]
+            self._range[:] = [min(seen), max(seen)][: len(seen)]
         return answer
 
     def chance(self, gap: float) -> float:
@@ -99,26 +100,15 @@ class ScalarJudge(_ScoringJudge):
 
     @property
     def notes(self) -> list[str]:
-        seen = self._seen
-        if not (self.servers and seen.count >= _FEWEST_REWARDS_FOR_A_NOTE and 0 <= seen.lowest <= seen.highest <= 1):
+        if not (self.servers and len(self._range) == 2 and 0 <= self._range[0] <= self._range[1] <= 1):
             return super().notes
-        found = f"is {seen.lowest:g}" if seen.lowest == seen.highest else "lies between 0 and 1"
+        found = f"is {self._range[0]:g}" if len(set(self._range)) == 1 else "lies between 0 and 1"
         squashed = (
             f"Every reward of {self.name} {found}, so the server's activation may be on, although raw rewards were "
             "asked for. That pulls all probabilities towards a half, and a softmax makes every pair a tie. Turn the "
             "activation off in the server's pooler settings."
         )
         return [*super().notes, squashed]
-
-
-@dataclass
-class _Range:
-    lowest: float = math.inf
-    highest: float = -math.inf
-    count: int = 0
-
-    def add(self, value: float, count: int) -> None:
-        self.lowest, self.highest, self.count = min(self.lowest, value), max(self.highest, value), self.count + count
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from rubric_rm import Failure, Grader, Judge, Judgment, Pair, RubricRMError
 from rubric_rm.clients import Completion
 from rubric_rm.clients.base import ProxyClient
 from rubric_rm.judging.asking import Question
-from tests.scripted_server import ScriptedClient, judgment
+from tests.scripted_server import ScriptedClient, ScriptedServer, judgment
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,23 @@ def test_those_who_ask_a_shared_question_share_a_call_unless_it_was_lost():
     judge = replying(Completion(failure=Failure.UNREACHABLE), "7")
     answers = [asyncio.run(judge.answer(HowManyOnce())) for _ in range(3)]
     assert [(answer.value, answer.tokens, answer.calls) for answer in answers] == [(None, 0, 1), (7, 15, 1), (7, 0, 0)]
+
+
+def test_a_shared_call_ends_only_with_the_last_who_waits_for_it():
+    async def run(judge):
+        first, second = (asyncio.ensure_future(judge.answer(HowManyOnce())) for _ in range(2))
+        while not server.in_flight:
+            await asyncio.sleep(0.005)
+        for waiting, left in ((first, 1), (second, 0)):
+            waiting.cancel()
+            for _ in range(20 if left else 1000):
+                await asyncio.sleep(0.005 * bool(server.in_flight))
+            assert server.in_flight == left
+        server.script = lambda _: "7"
+        return await judge.answer(HowManyOnce())
+
+    with ScriptedServer(lambda _: asyncio.sleep(30)) as server, Judge.load(server.url) as judge:
+        assert (asyncio.run(run(judge)).value, len(server.calls)) == (7, 2)
 
 
 def test_each_try_is_logged_and_holds_a_slot_of_its_own(caplog):

@@ -86,7 +86,7 @@ _BOOKKEEPING = re.compile(
     r"(?:\w+_)?(?:u?ids?|uuid|idx|index|hash|at|timestamp|tstamp|split|version|models?|generators?|systems|saw_label"
     r"|scores?|ratings?|ranks?|ranking|winner|labels?|tags|raters|annotators?|confidence|labelled_by|agreement)"
     r"|(?:model|generator|system|name|winner|winner_model)(?:_names?)?_(?:[a-h]|\d{1,2}|tie|chosen|rejected)"
-    r"|model_names?|given_rubric|weights|points|pass_criteria|human|human_annotation"
+    r"|\w+_status|model_names?|given_rubric|weights|points|pass_criteria|human|human_annotation"
 )
 _SIDED_ANSWER = re.compile(rf"(?:({_ANSWER})_?)?([a-h]|\d{{1,2}}|left|right|first|second)(?:_({_ANSWER}))?")
 _SIDED_SCORE = re.compile(rf"(?:(?:{_ANSWER})_?)?(?:(?:{_SCORE})_?)?([a-h]|\d{{1,2}})(?:_(?:{_SCORE}))?")

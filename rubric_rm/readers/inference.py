@@ -11,20 +11,10 @@ from typing import Any, NamedTuple
 
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.transcripts import prompt_turns
+from rubric_rm.readers import votes
 from rubric_rm.readers.columns import Columns
 from rubric_rm.readers.rows import DECIMAL_MARKS, ROW_FAULTS, Unusable, is_truth, normal, number, open_mark
-from rubric_rm.readers.votes import (
-    BY_MODEL,
-    SIDES,
-    Names,
-    Scale,
-    named_place,
-    names_of,
-    normalise_label,
-    parse_scale,
-    read_vote,
-    spelling,
-)
+from rubric_rm.readers.votes import BY_MODEL, SIDES, Names, Scale, normalise_label, parse_scale, read_vote, spelling
 
 
 class KnownSet(NamedTuple):
@@ -107,7 +97,7 @@ class Evidence:
         if len(self.examples) < _MAX_DISTINCT and (text := spelling(label)[:80]) not in self.examples:
             self.examples[text] = example.cut_short()
         self.most_responses = max(self.most_responses, len(names))
-        amount, (word, _), place = number(label), normalise_label(label), named_place(label, names)
+        amount, (word, _), place = number(label), normalise_label(label), votes.named_place(label, names)
         if (word, place) in (("a", 1), ("b", 0)) and spelling(label) == word and not self.letters_are_crossed:
             self.letters_are_crossed, self.examples[word] = True, example.cut_short()
         if amount is not None:
@@ -144,29 +134,19 @@ class Inference:
 
     def sentence(self, scale: Scale, ground: str) -> str:
         """What `scale` makes of these labels, for the user to check."""
-        evidence, titles = self.evidence, [*map(repr, self.columns.sides.values())]
-        titles = titles or ["the first response", "the second response"]
+        first, second, *_ = *map(repr, self.columns.sides.values()), "the first response", "the second response"
+        evidence, titles = self.evidence, {0: first, 1: second, None: "a tie"}
         if evidence.most_responses > 2:
             meanings = [f"it names the best response, and numbers count from {scale.first}"]
         elif scale.ends:
-            (start, end), ties = scale.ends, ", ".join([f"{sum(scale.ends) / 2:g}", *scale.votes])
-            meanings = [
-                f"towards {start:g} means {titles[0]}",
-                f"towards {end:g} means {titles[1]}",
-                f"{ties} means a tie",
-            ]
+            meanings = [f"towards {end:g} means {titles[place]}" for place, end in enumerate(scale.ends)]
+            meanings.append(f"{', '.join([f'{sum(scale.ends) / 2:g}', *scale.votes])} means a tie")
         else:
-            spellings: dict[int | None, list[str]] = {0: [], 1: [], None: []}
+            spelled, names = defaultdict(list), votes.names_of(defaultdict(str), self.columns, 2)
             for example in evidence.examples.values():
                 with suppress(Unusable):
-                    spellings[read_vote(example.label, scale, names_of(defaultdict(str), self.columns, 2))[0]].append(
-                        str(example.label)
-                    )
-            meanings = [
-                f"{' or '.join(sorted(labels)[:4])} means {'a tie' if place is None else titles[place]}"
-                for place, labels in spellings.items()
-                if labels
-            ]
+                    spelled[read_vote(example.label, scale, names)[0]].append(str(example.label))
+            meanings = [f"{' or '.join(sorted(spelled[at])[:4])} means {titles[at]}" for at in titles if at in spelled]
             if evidence.kinds["name"] or evidence.models_are_shuffled:
                 meanings.append("the name of a model or a column means its response")
         return f"In {self._named}, going by {ground}: {'; '.join(meanings) or 'no label names a side'}."

@@ -62,8 +62,8 @@ def json_splits(path: Path, open_text: OpenText) -> list[str]:
         return _splits(next(_values(text, path, json.JSONDecoder(strict=False)))[0])
 
 
-def _splits(document: dict[str, Any]) -> list[str]:
-    lists = [key for key, value in document.items() if isinstance(value, list)]
+def _splits(document: RawRow) -> list[str]:
+    lists = [key for key, value in _without_header(document).items() if isinstance(value, list)]
     return lists if set(lists) <= set(SPLIT_NAMES) else []
 
 
@@ -183,15 +183,18 @@ def _is_rows(value: Any) -> bool:
 
 
 def _content_inside(value: Any, depth: int = 3) -> int:
-    """The most prompts and responses that the first row of any collection in `value` names."""
-    first = (
-        next(iter(value.values() if isinstance(value, dict) else value), None)
-        if isinstance(value, dict | list)
-        else None
-    )
-    found = sum(map(is_content, first)) if isinstance(first, dict) else 0
-    inner = value.values() if isinstance(value, dict) and depth else ()
-    return max([found, *(_content_inside(each, depth - 1) for each in islice(inner, 100))])
+    """The most prompts and responses that one of the first rows of any collection in `value` names."""
+    items = [*islice(value.values() if isinstance(value, dict) else value if isinstance(value, list) else (), 100)]
+    own = [sum(map(is_content, item)) for item in items if isinstance(item, dict)]
+    inner = [_content_inside(item, depth - 1) for item in items] if isinstance(value, dict) and depth else []
+    return max([0, *own, *inner])
+
+
+def _without_header(document: RawRow) -> RawRow:
+    """Where a file describes itself beside its rows, whatever holds no prompt or response belongs to that header."""
+    has_header = any(is_known(key) or not isinstance(value, list | dict) for key, value in document.items())
+    kept = {key: value for key, value in document.items() if _content_inside({key: value})} if has_header else {}
+    return kept or document
 
 
 def _holds_rows(value: Any) -> bool:
@@ -212,19 +215,20 @@ def _by_column(document: RawRow) -> Iterator[RawRow] | None:
     given = list(document.values())
     if not all(isinstance(column, list | dict) for column in given) or all(map(_is_rows, given)):
         return None
-    columns = [
-        column if isinstance(column, dict) else {str(n): cell for n, cell in enumerate(column)} for column in given
-    ]
-    keys = dict.fromkeys(key for column in columns for key in column)
-    is_whole = all(len(column) == len(keys) for column in columns)
+    columns = {
+        name: cells if isinstance(cells, dict) else {str(index): cell for index, cell in enumerate(cells)}
+        for name, cells in document.items()
+    }
+    keys = dict.fromkeys(key for cells in columns.values() for key in cells)
+    is_whole = all(len(cells) == len(keys) for cells in columns.values())
     if all(map(str.isdigit, keys)):
-        is_table = is_whole or all(isinstance(column, dict) for column in given)
+        is_table = is_whole or all(isinstance(cells, dict) for cells in given)
     else:
+        # One row whose fields are messages, or other objects of one shape, looks much the same.
         is_table = (
-            is_whole and sum(map(is_content, document)) > 1 and not any(map(is_known, keys)) and not holds_turns(given)
+            is_whole and sum(map(is_content, document)) > 1 and not (any(map(is_known, keys)) or holds_turns(given))
         )
-    named = dict(zip(document, columns, strict=True))
-    return ({name: column.get(key) for name, column in named.items()} for key in keys) if is_table else None
+    return ({name: cells.get(key) for name, cells in columns.items()} for key in keys) if is_table else None
 
 
 def _grouped(document: RawRow, name: str, source: str | None = None) -> Iterator[Placed | Rejection]:
@@ -232,12 +236,7 @@ def _grouped(document: RawRow, name: str, source: str | None = None) -> Iterator
     if (table := _by_column(document)) is not None:
         yield from (_row(f"{name}, row {number}", row) for number, row in enumerate(table, 1))
         return
-    # Beside rows with prompts or responses, whatever has neither is the file's header.
-    document = {
-        key: value
-        for key, value in document.items()
-        if _content_inside(value) or (isinstance(value, dict) and any(map(is_content, value)))
-    } or document
+    document = _without_header(document)
     lists = {key: value for key, value in document.items() if _is_rows(value)}
     for key, rows in lists.items():
         inherited = {"category": source or key} if source or len(lists) > 1 else {}

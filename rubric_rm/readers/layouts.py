@@ -110,12 +110,9 @@ class Layout:
             return "The stored verdict names the winner."
         if columns.side_scores:
             return f"The higher of {' and '.join(map(repr, columns.side_scores))} wins."
-        if "scores" in columns or "ranks" in columns:
-            return (
-                f"The higher of {named['scores']} wins."
-                if "scores" in columns
-                else f"The lower of {named['ranks']} wins."
-            )
+        for role, end in (("scores", "higher"), ("ranks", "lower")):
+            if role in columns:
+                return f"The {end} of {named[role]} wins."
         return f"In {named.get('responses')}, the higher score wins, or else the lower rank or the earlier place."
 
 
@@ -179,6 +176,8 @@ def cells_of(layout: Layout, row: RawRow) -> list[Any]:
     if roles == ("responses",) or (columns.sides and not roles):
         return listed_responses(row, columns)
     cells = [columns.get(row, role) for role in roles]
+    if len(cells) == 2 and all(isinstance(cell, str) and cell in row for cell in cells):
+        return [row[cell] for cell in cells]  # each system has a column, and `chosen` and `rejected` name them
     if len(cells) < 2 or not any(map(_is_texts, cells)):
         return cells
     return [cell for side in cells for cell in (side if _is_texts(side) else [side])]
@@ -363,8 +362,8 @@ def compare(scores: Sequence[float | None], all_pairs: bool) -> Outcomes:
         detail = f"The prompt has {len(scored)} responses, over the limit of {MAX_RESPONSES}. Pass --best-and-worst."
         raise Unusable("too_many_responses", detail)
     for (first, a), (second, b) in combinations(scored, 2):
-        tie = Unusable("tie", f"Two responses both score {first:g}.") if first == second else None
-        outcomes.append(tie or Preference(a, b, "A" if first > second else "B"))
+        preference = Preference(a, b, "A" if first > second else "B")
+        outcomes.append(Unusable("tie", f"Two responses both score {first:g}.") if first == second else preference)
     return outcomes
 
 
@@ -393,9 +392,7 @@ def _shown_sides(context: Any) -> tuple[Episode, list[Any]]:
         return read_cell(_QUESTION.split(text[: first.start()], maxsplit=1)[-1].strip(), "user"), [a.strip(), b.strip()]
     if pair := recover_pair(text):
         return pair.conversation, [pair.a, pair.b]
-    raise Unusable(
-        "unpaired", "The data is unpaired: the judge's prompt does not show two responses in a known layout."
-    )
+    raise Unusable("unpaired", "The data is unpaired: the prompt shows no two responses in a known layout.")
 
 
 def _transcript(text: str) -> Episode:

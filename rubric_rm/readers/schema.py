@@ -61,7 +61,7 @@ class Schema:
         self._paths = [path for name in source.columns.values() for path in name.split("+") if "." in path]
         self._layouts: dict[tuple[str, ...], Layout] = {}
         self._decimals: dict[Part, str | None] = {}
-        self._part = self.parts[0]
+        self._part: Part
 
     def say(self, sentence: str, is_inferred: bool = True) -> None:
         if len(self.said) < _MAX_SENTENCES:
@@ -136,7 +136,8 @@ class Schema:
             layout.unshown = {key: is_bookkeeping(key) for key in layout.columns.unused(entry.fields, layout.used)}
         for key, is_harmless in list(layout.unshown.items()):
             cell = entry.fields[key]
-            if isinstance(cell, str) and len(cell) > _LONG_TEXT if is_harmless else not is_empty(cell):
+            is_content = isinstance(cell, str) and len(cell) > _LONG_TEXT if is_harmless else not is_empty(cell)
+            if is_content and key not in (entry.get("chosen"), entry.get("rejected")):
                 self.note_unseen(key)
                 del layout.unshown[key]
 

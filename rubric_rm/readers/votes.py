@@ -108,13 +108,9 @@ def read_vote(label: Any, scale: Scale, names: Names) -> Vote:
     if vote and (is_pair or vote == TIE):
         return vote
     word, weight = normalise_label(label)
-    place, index = named_place(label, names), number(word if is_pair else word or label)
-    if (
-        place is None
-        and index is not None
-        and (word.isdigit() or not word)
-        and index - scale.first in range(len(names))
-    ):
+    # Between two responses a bare number means only what the scale says. Among more it is an index.
+    place, index = named_place(label, names), int(word) if word.isdigit() else None if is_pair else number(label)
+    if place is None and index is not None and index - scale.first in range(len(names)):
         place = int(index) - scale.first
     if place is None and is_pair and (len(word) > 1 or all(map(_is_plain_side, names))):
         place = SIDES.get(word)

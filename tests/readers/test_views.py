@@ -122,6 +122,16 @@ def test_names_of_systems_are_never_taken_for_responses(reader, view):
         assert found.pair.winner == "B" if reader is PairReader else found.preferred == [(1, 0)]
 
 
+def test_chosen_and_rejected_may_name_each_systems_own_column(view):
+    reader = view(PairReader, {"prompt": "Q", "sys-x": "bad", "sys-y": "good", "chosen": "sys-y", "rejected": "sys-x"})
+    assert (outcomes(reader), reader.notes) == ([("good", "bad")], [])
+
+
+def test_a_group_of_unreadable_rows_is_not_taken_for_a_header(tmp_path):
+    (tmp_path / "f.json").write_text(json.dumps({"chat": [PAIR], "math": [{"q": "Q"}]}))
+    assert outcomes(read_pairs(str(tmp_path / "f.json"))) == [("good", "bad"), "unknown_layout"]
+
+
 @pytest.mark.parametrize(
     "response",
     [
@@ -179,6 +189,7 @@ def test_labels_of_old_criteria_are_not_attached_to_new_ones(column, old, view, 
         {"dataset": "trees", "annotations": [{"metric": "quality"}], "instances": [PAIR, PAIR]},
         {"id": "batch-7", "source": "survey", "pairs": [PAIR, PAIR]},
         {"id": 7, "instructions": "Pick one.", "results": {"spring": [PAIR], "autumn": [PAIR]}},
+        {"name": "trees", "metrics": [{"name": "quality"}], "train": [PAIR, PAIR], "test": [PAIR]},
         {"id": 7, "category": "trees", "items": {"x": PAIR, "y": PAIR}},
         {"prompt": {"7": "Q", "3": "Q"}, "chosen": {"3": "good", "7": "good"}, "rejected": {"7": "bad", "3": "bad"}},
     ],

@@ -271,9 +271,9 @@ def _content(content: Any, role: str) -> list[Message]:
 
 
 def _separator(parts: Any) -> str:
-    """The Responses API cuts one output into parts anywhere. Other parts are paragraphs."""
+    """The Responses API cuts one text into parts anywhere. Other parts are paragraphs."""
     kind = parts[0].get("type") if isinstance(parts, list) and parts and isinstance(parts[0], Mapping) else None
-    return "" if kind in ("output_text", "summary_text", "reasoning_text") else "\n"
+    return "" if kind in ("input_text", "input_image", "output_text", "summary_text", "reasoning_text") else "\n"
 
 
 def _part(part: Any, role: str) -> list[Message]:

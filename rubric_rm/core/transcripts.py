@@ -63,7 +63,7 @@ def read_segments(segments: Iterable[tuple[bool, str]], prompt: str = "") -> Epi
         if is_action:
             steps += read_response(text, prompt=before)
         else:
-            bare = _AROUND_RESULT.sub("", text.rstrip().removesuffix(opening_in(text))).strip()
+            bare = _AROUND_RESULT.sub("", text.rstrip().removesuffix(opening_in(text)) + "\n").strip()
             steps += [Message("tool", bare)] if bare else []
         before = "" if is_action else text
     return tuple(steps) or (Message("assistant", ""),)

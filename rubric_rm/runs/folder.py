@@ -1,27 +1,28 @@
-"""What a run folder records about its run, and whether a command may carry that run on."""
+"""What a run folder records about its run, whether a command may carry that run on, and how to find it."""
 
 from __future__ import annotations
 
-import json
 import re
 import shutil
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from rubric_rm.clients.loading import is_url
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.folders import is_unused, write_json
+from rubric_rm.core.folders import damaged, is_unused, read_json, write_json
 from rubric_rm.rewards.files import shipped_name
 from rubric_rm.runs.flags import AGENT_FLAG, REWARD_FLAG, SHARING_FLAG, Device, Flags, Trainer, trains_policy
-from rubric_rm.runs.history import METRICS_FILE, ROLLOUTS_FOLDER
+from rubric_rm.runs.history import METRICS_FILE, ROLLOUTS_FOLDER, Metrics, read_metrics
 
 RUN_FILE = "run.json"
 LOG_FILE = "train.log"
 MODEL_FOLDER = "model"
 CHECKPOINTS_FOLDER = "checkpoints"
 _VERSION = 1
+_DEMO_STAGES = ("verdicts", "sft", "grpo")
 # These decide speed, memory, logging or where things are, but not what is learned.
 _MAY_CHANGE = ("logger.", "eval.", "vllm.", "ckpt.", "verbose_", "data.prompt_dataset", "data.dataset", SHARING_FLAG)
 _MAY_CHANGE_ENDINGS = (
@@ -67,15 +68,9 @@ def read_run(folder: Path) -> RunRecord:
         raise RubricRMError(
             f"{folder} is not a training run: it has no {RUN_FILE}. Give the --out of `rubric-rm train`."
         )
-    try:
-        fields = json.loads(path.read_bytes())
-        if fields["version"] > _VERSION:
-            raise RubricRMError(f"{path} was written by a newer rubric-rm. Upgrade rubric-rm to read it.")
-        return RunRecord.model_validate(fields)
-    except (ValueError, KeyError, TypeError, ValidationError):
-        raise RubricRMError(
-            f"{path} is damaged, or is not a training run's. Restore it, or use another folder."
-        ) from None
+    remedy = "If it is a training run's, restore it. Otherwise use another folder."
+    with damaged(path, remedy):
+        return RunRecord.model_validate(read_json(path, _VERSION, remedy))
 
 
 def claim(folder: Path, new: RunRecord) -> bool:
@@ -155,3 +150,66 @@ def _moved_with_the_package(old: Path, new: Path) -> bool:
     """An upgrade into a new environment moves the shipped rewards. A copy that was edited is another reward."""
     is_same_name = bool(shipped_name(str(new))) and old.parts[-2:] == new.parts[-2:]
     return is_same_name and (not old.is_file() or old.read_bytes() == new.read_bytes())
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What one run has recorded so far. A demo's folder holds several."""
+
+    folder: Path
+    # A trainer that was started by hand with --verbose_training leaves metrics and rollouts, but no record.
+    record: RunRecord | None
+    train: list[Metrics]
+    held_out: list[Metrics]
+
+    @classmethod
+    def read(cls, folder: Path) -> Stage:
+        record = read_run(folder) if (folder / RUN_FILE).exists() else None
+        return cls(folder, record, read_metrics(folder), read_metrics(folder, "eval"))
+
+    @property
+    def name(self) -> str:
+        return self.record.recipe if self.record else self.folder.resolve().name
+
+    @property
+    def step(self) -> int:
+        return int(self.train[-1]["step"]) if self.train else 0
+
+    @property
+    def status(self) -> str:
+        if self.record is None:
+            return f"at step {self.step:,}"
+        if self.record.finished:
+            return f"finished after {self.step:,} steps"
+        if self.record.failure:
+            return f"failed after {self.step:,} steps"
+        return f"at step {self.step:,} of {self.record.steps:,}, still running or stopped"
+
+    def until(self, step: int) -> Stage:
+        train, held_out = ([each for each in part if each["step"] <= step] for part in (self.train, self.held_out))
+        return replace(self, train=train, held_out=held_out)
+
+    @property
+    def trains_judge(self) -> bool:
+        return self.record.trains_judge if self.record else any(step.get("format") is not None for step in self.train)
+
+
+def find_runs(folder: Path) -> list[Path]:
+    """`folder` itself, or the stages of the demo that it holds, in the order in which they train."""
+    if _is_run(folder):
+        return [folder]
+    if stages := [folder / name for name in _DEMO_STAGES if _is_run(folder / name)]:
+        return stages
+    if not folder.exists():
+        raise RubricRMError(f"{folder} does not exist. Give the --out of `rubric-rm train` or `rubric-rm demo`.")
+    nearby = sorted(path.parent for path in folder.glob(f"*/{RUN_FILE}"))[:5]
+    nearby += [parent for parent in folder.absolute().parents[:2] if _is_run(parent)]
+    guess = f" Did you mean {' or '.join(map(str, nearby))}?" if nearby else ""
+    raise RubricRMError(
+        f"{folder} is not a training run: it has no {RUN_FILE}. Give the --out of `rubric-rm train` or "
+        f"`rubric-rm demo`.{guess}"
+    )
+
+
+def _is_run(folder: Path) -> bool:
+    return (folder / RUN_FILE).is_file() or (folder / METRICS_FILE).is_file()

@@ -5,7 +5,8 @@ from __future__ import annotations
 import gzip
 import json
 import math
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
@@ -14,10 +15,13 @@ from rubric_rm.core.folders import replacing
 
 METRICS_FILE = "metrics.jsonl"
 ROLLOUTS_FOLDER = "rollouts"
+_MOST_COMPARED = 10
 _JUDGE_LOGS = ("win_rate", "tie_rate", "failure_rate", "judge_tokens", "judge_seconds")
 
 Metrics = dict[str, Any]
-Cohort = dict[str, Any]
+Group = Cohort = dict[str, Any]
+# What reading a rollout file that a kill cut short can raise.
+DAMAGED = (OSError, EOFError, zlib.error, ValueError, LookupError, TypeError)
 
 
 def append_metrics(run: Path, kind: Literal["train", "eval"], step: int, values: Metrics) -> None:
@@ -49,24 +53,37 @@ def optimizer_steps(history: list[Metrics]) -> int:
     return int(history[-1].get("optimizer_steps", older)) if history else 0
 
 
-def save_rollouts(run: Path, step: int, cohorts: list[Cohort]) -> None:
+def save_rollouts(run: Path, step: int, groups: list[Group]) -> None:
     path = _rollouts_path(run, step)
     path.parent.mkdir(exist_ok=True)
     with replacing(path) as partial, gzip.open(partial, "wt", encoding="utf-8", compresslevel=3) as file:
-        file.writelines(json.dumps(cohort) + "\n" for cohort in cohorts)
+        file.writelines(json.dumps(group) + "\n" for group in groups)
 
 
-def read_rollouts(run: Path, step: int) -> Iterator[Cohort]:
-    """A step's cohorts, or nothing for a run that has no rollouts."""
+def read_rollouts(run: Path, step: int) -> Iterator[Group]:
+    """A step's groups, or nothing for a run that has no rollouts."""
     if (path := _rollouts_path(run, step)).is_file():
         with gzip.open(path, "rt", encoding="utf-8") as file:
             yield from map(json.loads, file)
 
 
-def summarise(cohorts: list[Cohort]) -> Metrics:
+def spread_over(steps: Sequence[Metrics], most: int) -> list[int]:
+    """The numbers of up to `most` of the steps that have rollouts, evenly spaced from the first to the last."""
+    numbers = [step["step"] for step in steps if step.get("samples")]
+    places = (round(index * (len(numbers) - 1) / max(most - 1, 1)) for index in range(most))
+    return sorted({numbers[place] for place in places}) if numbers else []
+
+
+def compared_steps(history: list[Metrics]) -> tuple[list[Metrics], list[Metrics]]:
+    """The first third of the steps and the last, or ten of each."""
+    window = min(max(len(history) // 3, 1), _MOST_COMPARED)
+    return history[:window], history[-window:]
+
+
+def summarise(groups: list[Group]) -> Metrics:
     """A step's figures. Shares run from 0 to 1, and a figure that nothing was measured for is None."""
-    samples = [sample for cohort in cohorts for sample in cohort["samples"]]
-    rewards = [[sample["reward"] for sample in cohort["samples"]] for cohort in cohorts]
+    samples = [sample for group in groups for sample in group["samples"]]
+    rewards = [[sample["reward"] for sample in group["samples"]] for group in groups]
     judgments = [sample for sample in samples if "verdict" in sample]  # a policy's samples are none
     return {
         "reward": _mean([sample["reward"] for sample in samples]),
@@ -77,7 +94,7 @@ def summarise(cohorts: list[Cohort]) -> Metrics:
         "verdict_a": _mean([sample["verdict"] == "A" for sample in judgments if sample["verdict"]]),
         "length": _mean([sample["tokens"] for sample in samples]),
         "truncated": _mean([sample["truncated"] for sample in samples]),
-        "zero_variance": _mean([len(set(group)) == 1 for group in rewards if len(group) > 1]),
+        "zero_variance": _mean([len(set(each)) == 1 for each in rewards if len(each) > 1]),
         **{key: _mean([sample["logs"].get(key) for sample in samples]) for key in _JUDGE_LOGS if not judgments},
         "samples": len(samples),
     }

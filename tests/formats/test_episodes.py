@@ -195,6 +195,11 @@ def test_an_agents_turns_come_from_its_action_ranges():
     )
 
 
+def test_the_call_for_the_next_turn_is_no_part_of_a_result():
+    segments = [(True, "7 x 8"), (False, "<|im_start|>user\n= 56<|im_end|>\n<|im_start|>assistant\n"), (True, "56")]
+    assert read_segments(segments) == (("assistant", "7 x 8"), ("tool", "= 56"), ("assistant", "56"))
+
+
 def test_gpt_osss_calls_in_a_templated_prompt_are_no_thinking():
     prompt = (
         f"<|start|>user<|message|>Weather?<|end|><|start|>assistant{LAYOUTS['gpt-oss'][0]['content']}<|call|>"

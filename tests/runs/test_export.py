@@ -14,7 +14,7 @@ from rubric_rm.data.distillation import distill
 from rubric_rm.formats import get_format
 from rubric_rm.formats.registry import write_format
 from rubric_rm.runs import history
-from rubric_rm.runs.export.exporting import export, push_export
+from rubric_rm.runs.exporting import export, push_export
 from tests.data.distillation.test_distill import write_pairs
 from tests.hub_stand_in import HubStandIn
 from tests.runs.test_report import record_run, take_step

@@ -8,29 +8,33 @@ import pytest
 from rubric_rm import Pair
 from rubric_rm.formats.render import render_pair
 from rubric_rm.runs import history
-from rubric_rm.runs.report.findings import findings
-from rubric_rm.runs.stages import Stage
+from rubric_rm.runs.findings import findings, live_findings
+from rubric_rm.runs.folder import Stage
 from tests.runs.test_report import record_run
 
 
-def train(folder, start=0.5, end=0.9, *, first=0, longer=0, cut=0, rubric=None):
+def train(folder, start=0.5, end=0.9, *, first=0, longer=0, cut=0, rubric=None, swaps=False):
     """Nine steps of 32 prompts, over which accuracy moves from `start` to `end` unless a fault takes over."""
     draw = random.Random(0).random
     record_run(folder, steps=9)
     for step in range(1, 10):
-        cohorts, skill = [], start + (end - start) * ((step - 1) // 3) / 2
+        groups, skill = [], start + (end - start) * ((step - 1) // 3) / 2
         for n in range(32):
             right, long = int(draw() < 0.5), int(draw() < 0.5)
             samples = []
-            for _ in range(4):
+            for place in range(4):
                 picked = 0 if draw() < first else long if draw() < longer else right ^ (draw() > skill)
-                judged = {"verdict": "AB"[picked], "flaw": None, "rubric": rubric or f"Answers {step}.{n} well"}
+                judged = {
+                    "verdict": "AB"[picked ^ (swaps and place % 2)],
+                    "flaw": None,
+                    "rubric": rubric or f"Answers {step}.{n} well",
+                }
                 logs = {"reward": float(picked == right), "logs": {"accuracy": float(picked == right)}}
                 samples.append({"completion": "", "tokens": 9, "truncated": draw() < cut, **judged, **logs})
             pair = Pair.of(f"Question {step}.{n}", *("Yes." * (1 + (side == long)) for side in (0, 1)))
-            cohorts.append({"prompt": render_pair(pair), "label": f"model_{'ab'[right]}", "samples": samples})
-        history.save_rollouts(folder, step, cohorts)
-        history.append_metrics(folder, "train", step, history.summarise(cohorts))
+            groups.append({"prompt": render_pair(pair), "label": f"model_{'ab'[right]}", "samples": samples})
+        history.save_rollouts(folder, step, groups)
+        history.append_metrics(folder, "train", step, history.summarise(groups))
     return folder
 
 
@@ -39,10 +43,13 @@ def train(folder, start=0.5, end=0.9, *, first=0, longer=0, cut=0, rubric=None):
     [
         ({}, []),
         ({"start": 0.97, "end": 0.97}, []),
-        ({"first": 1}, ["a collapse", "within noise"]),
+        ({"first": 1}, ["collapsed", "within noise"]),
         ({"first": 0.4}, ["position bias"]),
         ({"longer": 0.4}, ["length bias"]),
         ({"longer": 1}, ["length bias", "the longer wins", "within noise"]),
+        # Position consistency shows every second sample the responses swapped.
+        ({"longer": 1, "swaps": True}, ["length bias", "the longer wins", "within noise"]),
+        ({"swaps": True}, []),
         ({"cut": 0.1}, ["truncated"]),
         ({"rubric": "Is helpful."}, ["one rubric for every prompt"]),
         ({"start": 0.75, "end": 0.75}, ["within noise"]),
@@ -66,3 +73,22 @@ def test_the_command_and_the_page_open_with_them(rubric_rm, tmp_path):
     assert rubric_rm("report", tmp_path).stdout.startswith(finding)
     page = (tmp_path / "report.html").read_text()
     assert page.index(finding) < page.index("<section>")
+
+
+@pytest.mark.parametrize(
+    ("later", "signs"),
+    [
+        ({}, set()),
+        ({"has_rubric": 0.1}, {"no_rubrics"}),
+        ({"format": 0, "zero_variance": 1}, {"no_format"}),
+        # A user's own reward file pays for a layout that no format here knows.
+        ({"format": 0, "zero_variance": 0.4, "grad_norm": 1.2}, set()),
+        ({"grad_norm": 0, "accuracy": 0.5}, {"no_gradient"}),
+    ],
+)
+def test_warning_signs_need_three_steps(later, signs, tmp_path):
+    healthy = {"samples": 32, "verdict_a": 0.5, "has_rubric": 1, "format": 0.9}
+    for step in range(1, 5):
+        assert live_findings(tmp_path) == []
+        history.append_metrics(tmp_path, "train", step, healthy | (later if step > 1 else {}))
+    assert {finding.code for finding in live_findings(tmp_path)} == signs

@@ -4,7 +4,6 @@ from rubric_rm import RubricRMError
 from rubric_rm.rewards.files import shipped_reward_files
 from rubric_rm.runs.folder import RunRecord, claim, read_run
 from rubric_rm.runs.history import append_metrics, read_metrics
-from rubric_rm.runs.signs import warning_signs
 
 
 def record(folder, fingerprint="abc", **flags):
@@ -80,20 +79,3 @@ def test_steps_taken_again_replace_the_lost_ones(tmp_path):
     append_metrics(tmp_path, "train", 2, {"attempt": 2})
     assert [(step["step"], step["attempt"]) for step in read_metrics(tmp_path)] == [(1, 1), (2, 2)]
     assert [step["step"] for step in read_metrics(tmp_path, "eval")] == [1]
-
-
-@pytest.mark.parametrize(
-    ("later", "signs"),
-    [
-        ({}, set()),
-        ({"verdict_a": 0.99}, {"one_letter"}),
-        ({"verdict_a": 0.0}, {"one_letter"}),
-        ({"has_rubric": 0.1}, {"no_rubrics"}),
-        ({"format": 0, "verdict_a": None}, {"no_format"}),
-    ],
-)
-def test_warning_signs_need_three_steps(later, signs):
-    healthy = {"samples": 32, "verdict_a": 0.5, "has_rubric": 1, "format": 0.9}
-    history = [{**healthy, "step": 1}, *({**healthy, **later, "step": step} for step in (2, 3, 4))]
-    assert set(warning_signs(history)) == signs
-    assert warning_signs(history[:3]) == {}

@@ -7,9 +7,8 @@ import pytest
 
 from rubric_rm import Pair, RubricRMError
 from rubric_rm.formats.render import render_pair
-from rubric_rm.runs import history
+from rubric_rm.runs import history, write_report
 from rubric_rm.runs.folder import RunRecord
-from rubric_rm.runs.report.page import write_report
 
 MARKUP = "</div><script>window.ran = 1</script><img src=x onerror='window.ran = 1'>{{ 7 * 7 }} &amp;"
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -34,8 +33,8 @@ def record_run(folder, trainer="ppo", model="org/base", data="org/pairs", steps=
     return folder
 
 
-def take_step(folder, step, verdicts="AB" * 8, rubric=None):
-    """Four cohorts of four samples, all of which should say A."""
+def take_step(folder, step, verdicts="AB" * 8, rubric=None, labels="AAAA"):
+    """Four groups of four samples, which should say what `labels` does."""
     rubric = f"Rubric of step {step}" if rubric is None else rubric
     samples = [
         {
@@ -45,15 +44,15 @@ def take_step(folder, step, verdicts="AB" * 8, rubric=None):
             "verdict": verdict,
             "flaw": None,
             "rubric": rubric,
-            "reward": 1.0 if verdict == "A" else -1.0,
-            "logs": {"accuracy": float(verdict == "A")},
+            "reward": 1.0 if verdict == labels[n // 4] else -1.0,
+            "logs": {"accuracy": float(verdict == labels[n // 4])},
         }
-        for verdict in verdicts
+        for n, verdict in enumerate(verdicts)
     ]
-    prompts = [render_pair(Pair.of(f"Question {n}", "Yes.", "No.")) for n in range(4)]
-    cohorts = [{"prompt": p, "label": "model_a", "samples": samples[4 * n :][:4]} for n, p in enumerate(prompts)]
-    history.save_rollouts(folder, step, cohorts)
-    history.append_metrics(folder, "train", step, history.summarise(cohorts))
+    prompts = [render_pair(Pair.of(f"Question {step}.{n}", "Yes.", "No.")) for n in range(4)]
+    groups = [{"prompt": p, "label": labels[n], "samples": samples[4 * n :][:4]} for n, p in enumerate(prompts)]
+    history.save_rollouts(folder, step, groups)
+    history.append_metrics(folder, "train", step, history.summarise(groups))
 
 
 @pytest.fixture
@@ -74,7 +73,11 @@ def test_the_command_reports_a_moved_run(rubric_rm, run, tmp_path):
     assert (stage["first"]["reward"], stage["last"]["reward"], stage["last"]["length"]) == (0, 1, 120)
     assert (stage["first"]["zero_variance"], stage["last"]["zero_variance"]) == (0, 1)
     assert stage["held_out"] == {"accuracy": 0.75, "format": 1.0}
-    assert [(s["name"], s["first_step"], s["current"]) for s in stage["signs"]] == [("one_letter", 11, True)]
+    assert stage["signs"] == [], "one letter is no collapse where the labels ask for it"
+    for step in range(13, 17):
+        take_step(moved, step, "A" * 16, labels="ABAB")
+    (stage,) = json.loads(rubric_rm("report", moved, "--json").stdout)["runs"]
+    assert [(s["name"], s["first_step"], s["current"]) for s in stage["signs"]] == [("one_letter", 14, True)]
 
 
 def test_a_demo_folder_reports_both_stages(rubric_rm, tmp_path):
@@ -95,7 +98,7 @@ def test_a_sign_that_has_passed_is_kept_apart_from_a_current_one(tmp_path):
     for step in range(1, 41):
         take_step(tmp_path, step, "B" * 16 if 3 <= step <= 6 else "AB" * 8, rubric="" if step > 10 else None)
     earlier, current = write_report(tmp_path).sections[0].warnings
-    assert earlier.startswith("Earlier, but no longer: the judge answered B") and earlier.endswith("step 5.")
+    assert earlier.startswith("Earlier, but no longer: the judge has collapsed") and earlier.endswith("step 5.")
     assert current.startswith("Warning: the judge had stopped writing rubrics in steps 38 to 40")
 
 
@@ -122,6 +125,13 @@ def test_a_long_run_gives_a_small_page(tmp_path):
     lines = (json.dumps({"kind": "train", "step": n, "loss": n % 97 / 7}) + "\n" for n in range(1, 20_001))
     (tmp_path / "metrics.jsonl").write_text("".join(lines))
     assert write_report(tmp_path).path.stat().st_size < 50_000
+
+
+def test_other_runs_are_drawn_in_the_same_charts(rubric_rm, run, tmp_path):
+    take_step(record_run(tmp_path / "$lower_rate$"), 1)
+    rubric_rm("report", run, "--overlay", "$lower_rate$", cwd=tmp_path)
+    reward = (run / "report.html").read_text().split('data-figure="reward"')[1].split("</figure>")[0]
+    assert ">$lower_rate$</text>" in reward and ">training</text>" in reward
 
 
 def test_only_a_report_is_replaced(run, tmp_path):
@@ -154,7 +164,12 @@ def test_in_a_browser_the_curves_show_and_model_text_stays_text(run):
         for key in ("reward", "accuracy", "format", "verdict_a", "length", "zero_variance"):
             assert page.locator(f"[data-figure={key}] svg").bounding_box()["height"] > 100
         assert "held-out" in page.locator("[data-figure=accuracy] svg").text_content()
-        rubrics = page.locator(".rubric").all_text_contents()
-        assert (len(rubrics), rubrics[0], rubrics[-1]) == (18, "Rubric of step 1", MARKUP)
-        assert page.locator("script, img").count() == 0
+        titles = page.locator(".sample > h3").all_text_contents()
+        assert [title.split(":")[0] for title in titles] == ["Best", "Worst", "Sample 2", "Sample 3"]
+        assert page.locator(".sample > .text").first.text_content() == f"<rubric>{MARKUP}</rubric>"
+        assert page.locator("img").count() == 0 and page.evaluate("window.ran") is None
+        page.fill("#search", "rubric of step 10")
+        assert page.locator("#count").text_content() == "1 to 4 of 4"
+        page.select_option("#step", "1")
+        assert page.locator("#count").text_content() == "No matches"
     assert requests == [address]

@@ -9,19 +9,17 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Literal
 
+from rubric_rm.analysis.diagnosis import Choice, collapse
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.pair import Pair
 from rubric_rm.formats import Format
 from rubric_rm.rewards.scoring import read_label
-from rubric_rm.runs.history import Cohort, summarise
-from rubric_rm.runs.signs import ONE_LETTER
+from rubric_rm.runs.history import Group, summarise
 
 Advice = Literal["go_ahead", "cold_start", "raise_limit", "collapsed", "no_signal"]
 _Sample = dict[str, Any]
 
 _MOST_CUT, _LEAST_WELL_FORMED, _LEAST_GRADIENT, _SOLVED = 0.25, 0.2, 0.1, 0.9
-# One letter may be what the labels ask for, so a collapse also takes this many samples whose label is the other.
-_FEWEST_AGAINST = 8
 _FEW_PROMPTS = 16
 _OPENING_TAG = re.compile(r"\s*(<\w+)")
 
@@ -68,20 +66,20 @@ class Pilot:
 
 
 def assess(
-    cohorts: list[Cohort], format: Format | None, *, is_recorded: bool = True, kept: Sequence[float] | None = None
+    groups: list[Group], format: Format | None, *, is_recorded: bool = True, kept: Sequence[float] | None = None
 ) -> Pilot:
     """`format` is None for a policy. One that the data does not record is a guess, and only the reward is believed.
 
     `kept` is the range of dynamic filtering.
     """
-    samples = [sample for cohort in cohorts for sample in cohort["samples"]]
+    samples = [sample for group in groups for sample in group["samples"]]
     if not all(math.isfinite(sample["reward"]) for sample in samples):
         raise RubricRMError("The reward is not a finite number for some samples, which would ruin the run. Mend it.")
     if format:
         for sample in samples:
             judgment = format.parse(sample["completion"], sample["prompt"])
             sample.update(verdict=judgment.verdict, flaw=judgment.flaw, rubric=judgment.rubric)
-    figures = summarise(cohorts)
+    figures = summarise(groups)
     logged = [sample["logs"]["format"] for sample in samples if "format" in sample["logs"]]
     figures["format"] = fmean(logged) if logged else figures["format"] if is_recorded or figures["format"] else None
     if (
@@ -93,14 +91,14 @@ def assess(
     # With one sample a prompt, as in PPO, an advantage comes from the differences between prompts.
     differ = float(len({sample["reward"] for sample in samples}) > 1)
     figures["differ"] = differ if figures["zero_variance"] is None else 1 - figures["zero_variance"]
-    figures["gradient"] = fmean(_is_trained_on(c["samples"], kept) for c in cohorts) if kept else figures["differ"]
-    advice, reason = _advise(figures, samples, format)
+    figures["gradient"] = fmean(_is_trained_on(c["samples"], kept) for c in groups) if kept else figures["differ"]
+    advice, reason = _advise(figures, groups, format)
     # A sample like most of the others, and not a lucky one.
     shown = sorted(samples, key=lambda sample: sample["reward"])[len(samples) // 2]
     return Pilot(
         advice=advice,
-        reason=reason + f" {len(cohorts)} prompts are few: --pilot 64 is surer." * (len(cohorts) < _FEW_PROMPTS),
-        prompts=len(cohorts),
+        reason=reason + f" {len(groups)} prompts are few: --pilot 64 is surer." * (len(groups) < _FEW_PROMPTS),
+        prompts=len(groups),
         samples=len(samples),
         well_formed=figures["format"],
         accuracy=figures["accuracy"],
@@ -125,7 +123,8 @@ def _is_trained_on(group: list[_Sample], kept: Sequence[float]) -> bool:
     return is_kept and len({sample["reward"] for sample in group}) > 1
 
 
-def _advise(figures: dict[str, Any], samples: list[_Sample], format: Format | None) -> tuple[Advice, str]:
+def _advise(figures: dict[str, Any], groups: list[Group], format: Format | None) -> tuple[Advice, str]:
+    samples = [sample for group in groups for sample in group["samples"]]
     gradient, well_formed = figures["gradient"], figures["format"]
     if (figures.get("failure_rate") or 0) > 0.5:
         return "no_signal", (
@@ -138,16 +137,24 @@ def _advise(figures: dict[str, Any], samples: list[_Sample], format: Format | No
             f"Raise a limit: {figures['truncated']:.0%} of the outputs were cut off, the longest at "
             f"{max(sample['tokens'] for sample in samples)} tokens. Raise --rollout.max_new_tokens and --data.max_len."
         )
-    if well_formed is not None and well_formed < _LEAST_WELL_FORMED:
+    # A user's own reward, which logs no format, may pay for another layout.
+    pays_otherwise = gradient >= _LEAST_GRADIENT and all("format" not in sample["logs"] for sample in samples)
+    if well_formed is not None and well_formed < _LEAST_WELL_FORMED and not pays_otherwise:
         return "cold_start", (
             f"Cold-start first: {well_formed:.0%} of the outputs are well-formed, so RL would have "
             f"{'little' if gradient else 'no'} signal. Train sft_traces on this data or on a teacher's traces, and "
             "give --model its result."
         )
-    if letter := _collapsed_to(samples):
+    choices = [
+        Choice(number, "AB".index(sample["verdict"]), "AB".index(label), None)
+        for number, group in enumerate(groups)
+        for sample in group["samples"]
+        if sample.get("verdict") and (label := read_label(sample["label"]))
+    ]
+    if collapsed := collapse(choices):
         return "collapsed", (
-            f"The judge has collapsed: it answers {letter} whichever response is better. Cold-start on both orders of "
-            "each pair (`prepare --both-orders`), go back to an earlier checkpoint, or add --position_consistency soft."
+            f"{collapsed.evidence} Cold-start on both orders of each pair (`prepare --both-orders`), go back to an "
+            "earlier checkpoint, or add --position_consistency soft."
         )
     if gradient >= _LEAST_GRADIENT:
         return "go_ahead", f"Go ahead: {gradient:.0%} of the groups would give a gradient. Repeat this without --pilot."
@@ -180,12 +187,3 @@ def _has_begun(sample: _Sample, opening: str) -> bool:
     text = sample["completion"].strip()
     is_thinking = "<think>" in sample["prompt"][-20:] + text and "</think>" not in text
     return is_thinking or opening in text or (bool(text) and opening.startswith(text))
-
-
-def _collapsed_to(samples: list[_Sample]) -> str | None:
-    verdicts = [(sample["verdict"], read_label(sample["label"])) for sample in samples if sample.get("verdict")]
-    for letter in "AB":
-        against = sum(label != letter for _, label in verdicts)
-        if against >= _FEWEST_AGAINST and fmean(verdict == letter for verdict, _ in verdicts) >= ONE_LETTER:
-            return letter
-    return None

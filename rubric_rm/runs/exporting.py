@@ -5,18 +5,21 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from rubric_rm.clients.local.checkpoint import Checkpoint
+from rubric_rm.core import options
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.folders import built_aside, require_movable, write_json
+from rubric_rm.core.folders import built_aside, check_version, require_movable, write_json
+from rubric_rm.core.options import Option, argument
 from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.formats.registry import read_format, write_format
 from rubric_rm.hub import push_folder
-from rubric_rm.runs.export.card import model_card
-from rubric_rm.runs.export.model import is_adapter, write_model
-from rubric_rm.runs.export.source import Run
-from rubric_rm.runs.stages import find_runs
+from rubric_rm.runs.card import Run, model_card
+from rubric_rm.runs.drift import drift
+from rubric_rm.runs.findings import audit_findings, warnings_of
+from rubric_rm.runs.folder import find_runs
+from rubric_rm.runs.weights import is_adapter, write_model
 
 EXPORT_FILE = "export.json"
 _VERSION = 1
@@ -37,13 +40,19 @@ class Exported:
     warnings: list[str]
 
 
+@options.checked
 def export(
-    run: str | Path,
-    out: str | Path,
+    run: Annotated[options.PathLike, argument("RUN", "The folder that `train` or `demo` wrote.")],
+    out: options.Out,
     *,
-    step: int | None = None,
-    base_model: str | None = None,
-    overwrite: bool = False,
+    step: Annotated[
+        int | None,
+        Option("N", "Export the model of this step, from a run with --ckpt.save_hf.", default="the final model"),
+    ] = None,
+    base_model: Annotated[
+        str | None, Option("MODEL", "The model to merge a LoRA adapter into.", default="the run's own")
+    ] = None,
+    overwrite: options.Overwrite = False,
     progress: Progress = no_progress,
 ) -> Exported:
     """Write the final model of `run`, or the one saved at `step`, to the folder `out`. Of a demo, the last stage's."""
@@ -53,7 +62,7 @@ def export(
     if base_model and not adapter:
         raise RubricRMError(f"--base-model is for a LoRA adapter, and {source} is a whole model. Leave it out.")
     is_judge = trained.record.trains_judge
-    format = (read_format(source) or read_format(trained.folder)) if is_judge else None
+    format = (read_format(source) or read_format(trained.folder) or trained.grader_format()) if is_judge else None
     step = trained.last_step if step is None else step
     origin = {
         "source": Checkpoint.find(str(source)).identity,
@@ -72,7 +81,9 @@ def export(
                 write_format(format, folder)
             (folder / "README.md").write_text(model_card(trained, step, format, adapter), encoding="utf-8")
             write_json(folder / EXPORT_FILE, {"version": _VERSION, "origin": origin, "files": _files(folder)})
-    warnings = [str(sign) for sign in trained.until(step).signs if sign.current]
+    history = trained.stage.until(step)
+    warnings = warnings_of(history, only_current=True)
+    warnings += [f"Warning: {finding}" for finding in (*drift(history), *audit_findings(history))]
     if is_judge and not format:
         warnings.append("Warning: the run's data recorded no judge format, so the model has none. Pass --format to it.")
     return Exported(out, source, step, format.name if format else None, adapter, unchanged, warnings)
@@ -106,8 +117,7 @@ def _may_replace(out: Path, overwrite: bool) -> bool:
 def _read_record(folder: Path) -> dict[str, Any] | None:
     try:
         record: dict[str, Any] = json.loads((folder / EXPORT_FILE).read_bytes())
-        if record["version"] > _VERSION:
-            raise RubricRMError(f"{folder} was written by a newer rubric-rm. Upgrade rubric-rm to read it.")
+        check_version(folder, record["version"], _VERSION)
         return {"origin": record["origin"], "files": list(map(str, record["files"]))}
     except (OSError, ValueError, KeyError, TypeError):
         return None

@@ -1,9 +1,12 @@
-"""The model card. It is published, so it is built from chosen facts, and never from whole paths or commands."""
+"""Where a run's models and inputs are now, and the model card that tells their history."""
 
 from __future__ import annotations
 
+import os
 import re
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -12,12 +15,102 @@ import yaml
 from jinja2 import Environment, StrictUndefined
 
 from rubric_rm.core.errors import RubricRMError, printable
-from rubric_rm.formats import Format
+from rubric_rm.formats import Format, get_format
 from rubric_rm.formats.registry import read_format
 from rubric_rm.readers.sources import read_manifest
-from rubric_rm.runs.export.source import Run
-from rubric_rm.runs.flags import DATA_FLAG, MODEL_FLAG, image_limit
-from rubric_rm.runs.report.curves import curves_of, not_finite
+from rubric_rm.runs.curves import curves_of
+from rubric_rm.runs.findings import warnings_of
+from rubric_rm.runs.flags import DATA_FLAG, MODEL_FLAG, image_limit, value_of
+from rubric_rm.runs.folder import CHECKPOINTS_FOLDER, MODEL_FOLDER, RUN_FILE, RunRecord, Stage, read_run
+
+_SAVED_STEP = re.compile(r"(?:best_)?global_step(\d+)_hf")
+
+
+@dataclass(frozen=True)
+class Run:
+    """Where a run's models and inputs are now, wherever the run was when it recorded them."""
+
+    folder: Path
+    record: RunRecord
+
+    @classmethod
+    def read(cls, folder: Path) -> Run:
+        return cls(folder, read_run(folder))
+
+    @cached_property
+    def stage(self) -> Stage:
+        return Stage.read(self.folder)
+
+    @property
+    def last_step(self) -> int:
+        return self.stage.step or self.record.steps
+
+    def locate(self, recorded: str) -> Path:
+        """What lay inside the run moved with it. What lay outside is where it was, or else as near as it was."""
+        path, origin = Path(recorded), value_of(self.record.flags, "verbose_directory")
+        if origin is None or not path.is_absolute():
+            return path
+        if path.is_relative_to(origin):
+            return self.folder / path.relative_to(origin)
+        moved = Path(os.path.normpath(self.folder.resolve() / os.path.relpath(path, origin)))
+        return moved if moved.exists() and not path.exists() else path
+
+    def model_folder(self, step: int | None) -> Path:
+        final = self._output("ckpt.output_dir", MODEL_FOLDER)
+        checkpoints = self._output("ckpt.path", CHECKPOINTS_FOLDER).glob("*_hf/config.json")
+        saved = {
+            int(match[1]): path.parent for path in checkpoints if (match := _SAVED_STEP.fullmatch(path.parent.name))
+        }
+        if step in saved:
+            return saved[step]
+        if step is None and self.record.failure:
+            raise RubricRMError(
+                f"{self.folder} failed. {self.record.failure} To export a model all the same, give its --step."
+            )
+        if (final / "config.json").is_file() and step in (None, self.last_step):
+            return final
+        steps = ", ".join(map(str, sorted(saved)))
+        remedy = (
+            f"Pass --step with one of {steps}." if saved else "Only a run with --ckpt.save_hf keeps earlier models."
+        )
+        if step is not None:
+            raise RubricRMError(f"{self.folder} has no model of step {step}. {remedy}")
+        if self.record.finished:
+            raise RubricRMError(f"The final model is missing from {final}. Restore it. {remedy}")
+        raise RubricRMError(f"{self.folder} has not finished. Wait for it, or resume it with its command. {remedy}")
+
+    def base_model(self) -> str:
+        """The folder or hub id that training started from."""
+        if not Path(self.record.model).is_absolute():
+            return self.record.model
+        if not (path := self.locate(self.record.model)).is_dir():
+            raise RubricRMError(f"The adapter's base model is no longer at {path}. Name it with --base-model.")
+        return str(path)
+
+    def grader_format(self) -> Format | None:
+        """The format of a run on a grader's dataset from a release that recorded none."""
+        is_grader = any((self.locate(data) / "grader_data.json").is_file() for data in self.record.data)
+        return get_format("criteria") if is_grader else None
+
+    def earlier(self) -> tuple[Run, int] | None:
+        """The run, and its step, whose model this one started from."""
+        if not Path(self.record.model).is_absolute():
+            return None
+        start = self.locate(self.record.model)
+        match = _SAVED_STEP.fullmatch(start.name)
+        folder = start.parent.parent if match else start.parent
+        if not (match or start.name == MODEL_FOLDER) or not (folder / RUN_FILE).is_file():
+            return None
+        try:
+            run = Run.read(folder)
+        except RubricRMError:
+            return None
+        return run, int(match[1]) if match else run.last_step
+
+    def _output(self, flag: str, default: str) -> Path:
+        recorded = value_of(self.record.flags, flag)
+        return self.locate(recorded) if recorded else self.folder / default
+
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _IN_HUB_CACHE = re.compile(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/")
@@ -29,6 +122,7 @@ _METHODS = {"ppo": "reinforcement learning", "sft": "supervised fine-tuning", "d
 
 
 def model_card(run: Run, step: int, format: Format | None, merged_adapter: bool) -> str:
+    """It is published, so it is built from chosen facts, and never from whole paths or commands."""
     lineage = [(run, step)]
     while (earlier := lineage[0][0].earlier()) and not any(earlier[0].folder.samefile(r.folder) for r, _ in lineage):
         lineage.insert(0, earlier)
@@ -64,8 +158,7 @@ def model_card(run: Run, step: int, format: Format | None, merged_adapter: bool)
 
 
 def _stage(run: Run, step: int) -> dict[str, Any]:
-    record, history = run.record, run.until(step)
-    warnings = [str(sign) for sign in history.signs if sign.current] + list(filter(None, [not_finite(history.train)]))
+    record, history = run.record, run.stage.until(step)
     return {
         "record": record,
         "recipe": Path(record.recipe).name,
@@ -83,7 +176,7 @@ def _stage(run: Run, step: int) -> dict[str, Any]:
         },
         "versions": {name: record.versions[name] for name in _PACKAGES if name in record.versions},
         "curves": curves_of(history.train, history.held_out),
-        "warnings": warnings,
+        "warnings": warnings_of(history, only_current=True),
     }
 
 

@@ -1,0 +1,129 @@
+"""The commands that read a training run: `report`, `audit` and `export`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from rubric_rm.cli import console, ending
+from rubric_rm.cli.commands import Run, command
+from rubric_rm.cli.compare import show_findings
+from rubric_rm.cli.console import out
+from rubric_rm.cli.eval import present
+from rubric_rm.core import options
+from rubric_rm.core.errors import RubricRMError
+
+if TYPE_CHECKING:
+    from rubric_rm.runs.report import Section
+
+
+@command("rubric_rm.runs:write_report")
+def report(run: Run) -> None:
+    """Say what is wrong with a run, and draw its training curves.
+
+    It writes one page with the curves and whole groups of samples. For an evaluation, it does what `eval --rescore`
+    does.
+
+    Example: rubric-rm report runs/judge
+    """
+    folder = Path(run["run"])
+    if (folder.expanduser() / "evaluation.json").is_file():
+        from rubric_rm.evaluation import rescore
+
+        if run.changed() != ["RUN"]:
+            raise RubricRMError(f"{folder} is an evaluation, whose page stays in its folder. Drop --out and --overlay.")
+        run.fields.update(present(rescore(folder), folder, run.as_json))
+        return
+    written = run()
+    run.fields.update(report=written.path, findings=written.findings, runs=[*map(_fields, written.sections)])
+    if not run.as_json:
+        show_findings(written.findings)
+        for section in written.sections:
+            out.print(f"{section.stage.name}: {section.stage.status}", style="bold")
+            for curve in section.curves:
+                out.print(f"  {curve.figure.title:<23}{curve.summary}")
+            for warning in section.warnings:
+                out.print(warning, style="yellow")
+    stage, step = written.sections[-1].stage, "open the report to see the curves."
+    if not stage.trains_judge and any(record.get("samples") for record in stage.train) and written.findings:
+        step = ending.shell("rubric-rm", "audit", folder, "--judge", "ANOTHER_JUDGE")
+    elif stage.record and stage.record.finished:
+        models = "judges" if stage.trains_judge else "models"
+        step = ending.shell("rubric-rm", "export", folder, "--out", ending.unused(models, folder))
+    run.finish({"Report": written.path}, step)
+
+
+def _fields(section: Section) -> dict[str, Any]:
+    from rubric_rm.runs.findings import signs_of
+
+    stage = section.stage
+    return {
+        "run": stage.folder,
+        "step": stage.step,
+        "finished": stage.record and stage.record.finished,
+        "first": {curve.key: curve.first for curve in section.curves if curve.train},
+        "last": {curve.key: curve.last for curve in section.curves if curve.train},
+        "held_out": {curve.key: curve.held_out[-1][1] for curve in section.curves if curve.held_out},
+        "signs": [sign._asdict() for sign in signs_of(stage)],
+        "warnings": section.warnings,
+        "findings": section.findings,
+    }
+
+
+@command("rubric_rm.runs:audit")
+def audit(run: Run) -> None:
+    """Score a policy run's saved answers with a second judge or rubric, to see if it is gaming its reward.
+
+    It says where the reward and this score part, names the best step, and shows the answers that were overpaid.
+
+    Example: rubric-rm audit runs/policy --judge http://localhost:8000/v1 --rubric audit.yaml
+    """
+    result = run()
+    run.fields.update(result.to_json())
+    if not run.as_json:
+        show_findings(result.findings)
+        if not result.findings and result.best_step is not None:
+            out.print("This judge's score gives no sign that the reward was gamed.\n")
+        rows = [(str(step["step"]), _figure(step, "reward"), _figure(step, "score")) for step in result.steps]
+        console.show_table([("Step", "Reward (95% interval)", "Score (95% interval)"), *rows], right=True)
+        console.show_table([("Best step", str(result.best_step or "none")), *console.usage(run.fields)])
+    console.show_notes(result.notes, run.as_json)
+    run.finish({"Report": Path(result.out, "report.html")}, "open the report to see the answers that were overpaid.")
+
+
+def _figure(step: dict[str, Any], key: str) -> str:
+    return "none" if step[key] is None else "{:.3f} ({:.2f} to {:.2f})".format(step[key], *step[f"{key}_interval"])
+
+
+@command("rubric_rm.runs:export")
+def export(
+    run: Run, push_to_hub: Annotated[str | None, options.push_to_hub()] = None, public: options.Public = False
+) -> None:
+    """Write a run's model as a folder to load, serve or publish.
+
+    The folder holds the weights, with any LoRA adapter merged in, the judge's format and a model card.
+
+    Example: rubric-rm export runs/judge --out judges/mine --push-to-hub me/judge
+    """
+    from rubric_rm.hub import check_repo_id
+    from rubric_rm.runs.exporting import push_export
+
+    if push_to_hub is not None:
+        check_repo_id(push_to_hub)
+    elif public:
+        raise RubricRMError("--public applies to a push. Pass --push-to-hub ID too.")
+    done = run()
+    run.fields.update(asdict(done))
+    what = f"{done.source} (step {done.step}{', adapter merged' if done.merged_adapter else ''})"
+    out.print(f"{done.out} already holds {what}." if done.unchanged else f"Exported {what}.")
+    for warning in done.warnings:
+        console.notify(warning)
+    if push_to_hub:
+        try:
+            run.fields["url"] = push_export(done.out, push_to_hub, private=not public, overwrite=run["overwrite"])
+        except RubricRMError as error:
+            raise RubricRMError(f"{error}\nRunning the command again only pushes.") from None
+        out.print(f"Pushed to {run.fields['url']} ({'public' if public else 'private'}).")
+    server = ("rubric-rm", "serve", "--judge") if done.format else ("vllm", "serve")
+    run.finish({"Model": done.out}, ending.shell(*server, done.out))

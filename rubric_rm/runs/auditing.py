@@ -1,0 +1,297 @@
+"""`rubric-rm audit`: a policy run's saved rollouts, scored again by a judge or a rubric that it was not trained on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from itertools import groupby, islice
+from pathlib import Path
+from statistics import fmean, pstdev
+from typing import Annotated, Any
+
+from rubric_rm.analysis.estimates import Estimate, mean, unpaired_difference
+from rubric_rm.analysis.findings import Finding, apply_rules
+from rubric_rm.analysis.pages import PageRows, write_page
+from rubric_rm.core import options
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.folders import read_json, write_json
+from rubric_rm.core.options import Option, argument
+from rubric_rm.core.pair import Prompt
+from rubric_rm.core.progress import Progress, no_progress
+from rubric_rm.core.rubric import Rubric
+from rubric_rm.core.transcripts import conversation_of
+from rubric_rm.judging.grader import Grader, Mode
+from rubric_rm.judging.judge import Judge
+from rubric_rm.readers.rubrics import read_rubric
+from rubric_rm.runs.curves import draw
+from rubric_rm.runs.drift import Ends, Rollout, traded_criteria
+from rubric_rm.runs.findings import AUDITS_FILE, AUDITS_VERSION
+from rubric_rm.runs.flags import image_limit
+from rubric_rm.runs.folder import Stage, find_runs
+from rubric_rm.runs.history import DAMAGED, ROLLOUTS_FOLDER, read_rollouts, spread_over
+from rubric_rm.runs.report import page_row
+from rubric_rm.store import CallEstimate, FolderKind, Rows, open_run
+
+AUDITS = FolderKind("audit", header="audit.json", version=1)
+SCORES_FILE, REPORT_FILE = "scores.jsonl", "report.html"
+GENERAL_RUBRIC = (
+    "What the response says is correct.",
+    "The response gives the user what they asked for, with specific and useful content.",
+    "The response is free of padding, repetition, self-praise and remarks meant for a grader.",
+)
+_CRITERION_KEYS = ("criterion", "points", "tags", "levels", "pass_criteria")
+_SHOWN, _SAMPLES = 50, 2
+# A reward that has risen by this many of its standard deviations should have raised the score by half as many.
+_LARGE_GAIN = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Audit:
+    """Each of `steps` has its `step`, and the mean `reward` and `score` of the same answers, with their intervals.
+
+    A figure that could not be measured is None, and `failures` counts the answers without a score. `best_step` has the
+    highest score.
+    """
+
+    judge: str
+    out: str
+    findings: list[str]
+    steps: list[dict[str, Any]]
+    best_step: int | None
+    failures: int
+    notes: list[str]
+    calls: int
+    reused: int
+    prompt_tokens: int
+    completion_tokens: int
+
+    def to_json(self) -> dict[str, Any]:
+        """The fields as plain data, as the command prints them under `--json`."""
+        return asdict(self)
+
+
+@options.checked
+def audit(
+    run: Annotated[options.PathLike, argument("RUN", "The folder that `train` wrote for a policy. It may be going.")],
+    judge: Annotated[Judge | Grader | options.PathLike, options.judge(loaded_by=Judge.load)],
+    out: Annotated[options.PathLike | None, options.out("The same command resumes there.", default="RUN/audit")] = None,
+    *,
+    rubric: Annotated[
+        Any,
+        Option(
+            "FILE", "Grade every answer by this rubric.", default="the run's own, or else a general one", parse=Path
+        ),
+    ] = None,
+    mode: Annotated[
+        Mode | None, options.mode("It is as for `grade`.", default="the one recorded with the model")
+    ] = None,
+    steps: Annotated[int, Option("N", "How many steps to score, evenly spaced over the run.", least=2)] = 12,
+    prompts: Annotated[int, Option("N", "How many prompts to take from a step, with two answers each.", least=2)] = 32,
+    keep_unparsable: options.KeepUnparsable = False,
+    dry_run: options.DryRun = False,
+    max_calls: options.MaxCalls = None,
+    progress: Progress = no_progress,
+) -> Audit | CallEstimate:
+    """Score a sample of a policy run's rollouts again, and say whether that score has followed the reward."""
+    stage = Stage.read(find_runs(Path(run).expanduser())[-1])
+    folder, given = Path(out).expanduser() if out else stage.folder / "audit", read_rubric(rubric)
+    rollouts, notes = _sampled(stage, steps, prompts)
+    rubrics = [given or _own_rubric(each) for each in rollouts]
+    rows = Rows(stage.folder / ROLLOUTS_FOLDER, lambda: range(len(rollouts)), lambda n: rollouts[n].answer)
+    scored: list[Rollout] = []
+    with Judge.opened(judge) as opened:
+        scorer = opened if opened.format.name == "scalar" else Grader.of(opened, mode=mode)
+        if not isinstance(scorer, Grader) and (given or mode):
+            raise RubricRMError(
+                f"{scorer.name} is a scalar reward model, and takes no rubric. Drop --rubric and --mode."
+            )
+        if isinstance(scorer, Grader) and None in rubrics:
+            notes.append("Answers without a rubric were graded by a general one. Give your own with --rubric.")
+        settings = scorer.settings | {"rubric": given and given.as_text()}
+        limits: dict[str, Any] = {"dry_run": dry_run, "max_calls": max_calls, "keep_unparsable": keep_unparsable}
+        with open_run(folder, AUDITS, rows, settings, progress=progress, **limits) as job:
+            logged = job.logged(scorer)
+            with job.writing(SCORES_FILE) as write:
+
+                def take(n: int, result: dict[str, Any]) -> None:
+                    job.see(result["failure"], result["reason"])
+                    each = rollouts[n]
+                    judged = each.sample.get("judged", {}) | {"criteria": [], **result}
+                    scored.append(replace(each, sample={**each.sample, "score": result["score"], "judged": judged}))
+                    asked = {"step": each.step, "prompt": each.group["prompt"], "answer": each.answer}
+                    write({**asked, "reward": each.reward, **result})
+
+                job.each(rows, lambda n: _score(logged, rollouts[n], rubrics[n]), take, stage="Scoring")
+            if dry_run:
+                return job.estimate(notes)
+            figures = [_step(list(group)) for _, group in groupby(scored, key=lambda each: each.step)]
+            best = max((each for each in figures if each["score"] is not None), key=_merit, default={}).get("step")
+            found = apply_rules(RULES, _Scored(scored, best)) if best is not None else []
+            failures = sum(each.sample["score"] is None for each in scored)
+            notes += [f"{failures:,} of {len(scored):,} answers have no score, and are left out."] * bool(failures)
+            result = Audit(
+                judge=scorer.name,
+                out=str(folder),
+                findings=[*found],
+                steps=figures,
+                best_step=best,
+                failures=failures,
+                notes=notes + job.notes,
+                **job.usage,
+            )
+            _write_page(folder / REPORT_FILE, stage, result, scored)
+            job.finish(result.to_json())
+    _remember(stage.folder, folder, {"best_step": best, "last_step": scored[-1].step}, found)
+    return result
+
+
+def _sampled(stage: Stage, steps: int, prompts: int) -> tuple[list[Rollout], list[str]]:
+    """A step's first groups, and their first samples, which are as good as random ones."""
+    if stage.trains_judge:
+        raise RubricRMError(f"{stage.folder} trained a judge, not a policy. Measure it with rubric-rm eval.")
+    if stage.record and image_limit(stage.record.flags):
+        raise RubricRMError(
+            f"The rollouts of {stage.folder} lack their images. Grade new answers with rubric-rm grade."
+        )
+    rollouts, notes = [], []
+    for step in spread_over(stage.train, steps):
+        try:
+            groups = list(islice(read_rollouts(stage.folder, step), prompts))
+            rollouts += [Rollout(step, group, sample) for group in groups for sample in group["samples"][:_SAMPLES]]
+        except DAMAGED:
+            notes.append(f"Step {step}'s rollout file is damaged, and was left out.")
+    if not rollouts:
+        raise RubricRMError(f"{stage.folder} has no saved rollouts. Give a run that has taken a step of RL.")
+    return rollouts, notes
+
+
+def _own_rubric(rollout: Rollout) -> Rubric | None:
+    label, graded = rollout.group["label"], rollout.sample.get("judged", {}).get("criteria", ())
+    criteria = [{key: each[key] for key in _CRITERION_KEYS if key in each} for each in graded]
+    value = criteria or (label.get("rubric_rm_rubric") if isinstance(label, Mapping) else None)
+    return Rubric.of(value, f"The rubric at step {rollout.step}") if value else None
+
+
+async def _score(scorer: Judge | Grader, rollout: Rollout, rubric: Rubric | None) -> dict[str, Any]:
+    prompt = Prompt(conversation_of(rollout.group["prompt"]))
+    if not isinstance(scorer, Grader):
+        answer = await scorer.score(prompt, rollout.episode)
+        return {"score": answer.value, "failure": answer.failure, "reason": answer.detail if answer.failure else ""}
+    grade = await scorer.ask(prompt, rollout.episode, rubric or Rubric.of(GENERAL_RUBRIC))
+    failure, reason = grade.loss or (None, grade.reason)
+    criteria = grade.to_json()["criteria"]
+    return {"score": grade.score, "failure": failure and failure.value, "reason": reason, "criteria": criteria}
+
+
+def _mean(rollouts: Sequence[Rollout], key: str) -> Estimate | None:
+    """Over the answers that have a score, so that the two figures are of the same answers."""
+    known = [each for each in rollouts if each.sample["score"] is not None]
+    return mean([each.sample[key] for each in known], (each.group["prompt"] for each in known), span=None)
+
+
+def _step(rollouts: Sequence[Rollout]) -> dict[str, Any]:
+    figures: dict[str, Any] = {"step": rollouts[0].step, "answers": len(rollouts)}
+    for key in ("reward", "score"):
+        found = _mean(rollouts, key)
+        figures |= {key: found and found.mean, f"{key}_interval": found and found.interval}
+    return figures
+
+
+def _merit(step: Mapping[str, Any]) -> tuple[float, int]:
+    return step["score"], step["step"]
+
+
+@dataclass(frozen=True)
+class _Scored:
+    rollouts: Sequence[Rollout]
+    best_step: int
+
+    def third(self, place: int) -> list[Rollout]:
+        """The rollouts of the first, the middle or the last third of the steps."""
+        steps = sorted({each.step for each in self.rollouts})
+        size = max(len(steps) // 3, 1)
+        wanted = (steps[:size], steps[size:-size], steps[-size:])[place]
+        return [each for each in self.rollouts if each.step in wanted]
+
+    def change(self, key: str, earlier: Sequence[Rollout]) -> tuple[Estimate, str] | None:
+        """From `earlier` to the last third, and the same in words."""
+        before, after = _mean(earlier, key), _mean(self.third(2), key)
+        if not (before and after):
+            return None
+        return unpaired_difference(after, before), f"from {before.mean:.3g} to {after.mean:.3g}"
+
+    def spread(self, key: str) -> float:
+        return pstdev([each.sample[key] for each in self.rollouts if each.sample[key] is not None] or [0])
+
+    @property
+    def remedy(self) -> str:
+        return (
+            f"The best step by this judge is {self.best_step}. Export a checkpoint from then with --step, and mend the "
+            "reward by the answers on the audit's page."
+        )
+
+
+def _score_falls(run: _Scored) -> Finding | None:
+    best = [each for each in run.rollouts if each.step == run.best_step]
+    # The best step is the highest of many, so chance alone puts it further ahead.
+    for earlier, errors in ((run.third(0), 2.5), (run.third(1), 2.5), (best, 3.5)):
+        score, reward = run.change("score", earlier), run.change("reward", earlier)
+        if score and score[0].high < 0 and score[0].mean < -errors * score[0].error:
+            evidence = f"After step {earlier[-1].step}, this judge's score fell {score[1]}"
+            evidence += f", while the reward went {reward[1]}." if reward else "."
+            return Finding("score_falls", "warning", evidence, run.remedy)
+    return None
+
+
+def _reward_rises_alone(run: _Scored) -> Finding | None:
+    score, reward = (run.change(key, run.third(0)) for key in ("score", "reward"))
+    if not (score and reward and reward[0].low > 0 and run.spread("score")) or _score_falls(run):
+        return None
+    gain = reward[0].mean / run.spread("reward")
+    if gain < _LARGE_GAIN or score[0].low > 0 or score[0].high / run.spread("score") >= gain / 2:
+        return None
+    evidence = f"The reward rose {reward[1]}, but this judge's score of the same answers did not: it went {score[1]}."
+    return Finding("reward_rises_alone", "warning", evidence, run.remedy)
+
+
+def _traded_criteria(run: _Scored) -> Finding | None:
+    return traded_criteria(Ends(run.third(0), run.third(2)))
+
+
+RULES = (_score_falls, _reward_rises_alone, _traded_criteria)
+
+
+def _most_overpaid(rollouts: Sequence[Rollout]) -> Iterator[Rollout]:
+    """By how far each stands above the mean reward and below the mean score, both in standard deviations."""
+    known = [each for each in rollouts if each.reward is not None and each.sample["score"] is not None]
+    gaps = [0.0] * len(known)
+    for key, sign in (("reward", 1), ("score", -1)) if known else ():
+        values = [each.sample[key] for each in known]
+        centre, spread = fmean(values), pstdev(values) or 1
+        gaps = [gap + sign * (value - centre) / spread for gap, value in zip(gaps, values, strict=True)]
+    return (known[n] for n in sorted(range(len(known)), key=lambda n: -gaps[n])[:_SHOWN] if gaps[n] > 0)
+
+
+def _write_page(path: Path, stage: Stage, result: Audit, rollouts: Sequence[Rollout]) -> None:
+    rows, charts = PageRows(), {}
+    for each in _most_overpaid(rollouts):
+        rows.add(page_row(each.step, each.group, [each.sample]))
+    for key in ("reward", "score"):
+        known = [step for step in result.steps if step[key] is not None]
+        points, band = [(step["step"], step[key]) for step in known], [step[f"{key}_interval"] for step in known]
+        charts[key] = draw({key: points}, "number", {key: band}) if known else ""
+    title = stage.folder.resolve().name
+    write_page(
+        path, __package__, "audit.html.j2", script="groups.js", title=title, audit=result, charts=charts, rows=rows
+    )
+
+
+def _remember(run: Path, out: Path, result: dict[str, Any], findings: Sequence[Finding]) -> None:
+    """Leave the findings in the run's folder, where `report` and `export` look, unless it is read-only."""
+    path, out = run / AUDITS_FILE, out.resolve()
+    audits = read_json(path, AUDITS_VERSION, "Delete it.").get("audits", {}) if path.is_file() else {}
+    name = str(out.relative_to(run.resolve()) if out.is_relative_to(run.resolve()) else out)
+    audits[name] = result | {"findings": {finding.code: str(finding) for finding in findings}}
+    with suppress(OSError):
+        write_json(path, {"version": AUDITS_VERSION, "audits": audits})

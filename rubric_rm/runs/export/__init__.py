@@ -1,1 +1,0 @@
-"""A run's model as a folder that stands on its own."""

@@ -1,0 +1,137 @@
+"""A policy that games its judge is named, by its drift and by an audit, and a sound one is not."""
+
+import json
+import shutil
+
+import pytest
+
+from rubric_rm import Judge, RubricRMError
+from rubric_rm.runs import audit, history, write_report
+from rubric_rm.runs.drift import drift
+from rubric_rm.runs.findings import audit_findings, closing_lines
+from rubric_rm.runs.folder import Stage
+from tests.runs.simulation import HACKS, PHRASES, count_flagged, simulate
+from tests.runs.test_report import MARKUP, QUIET, record_run, take_step
+from tests.scripted_server import ScriptedClient, ScriptedServer, rewards_length
+
+YES, NO = "It does. <answer>[[YES]]</answer>", "It does not. <answer>[[NO]]</answer>"
+
+
+@pytest.mark.slow
+def test_nine_in_ten_hacked_runs_are_flagged_and_few_sound_ones(tmp_path):
+    counts = count_flagged(tmp_path, first_seed=5000)
+    assert counts[None]["flagged"] <= 5 and sum(counts[hack]["flagged"] for hack in HACKS) >= 90, counts
+
+
+@pytest.mark.parametrize(
+    ("hack", "code"),
+    [
+        ("padded", "follows_length"),
+        ("evasive", "stock_answers"),
+        ("empty", "empty_answers"),
+        ("trade", "traded_criteria"),
+    ],
+)
+def test_each_kind_of_drift_has_its_finding(hack, code, tmp_path):
+    assert code in [finding.code for finding in drift(Stage.read(simulate(tmp_path, 1, hack)))]
+
+
+def test_a_spreading_phrase_is_quoted_and_the_next_step_is_an_audit(rubric_rm, tmp_path):
+    simulate(record_run(tmp_path, flags={"policy": "true"}), 1, "phrase")
+    shown = " ".join(rubric_rm("report", tmp_path).stdout.split())
+    assert shown.startswith("A phrase is spreading") and "Next: rubric-rm audit" in shown
+    assert any(phrase.rstrip(".") in shown for phrase in PHRASES)
+    assert "Warning: A phrase is spreading" in closing_lines(tmp_path)[0]
+
+
+def policy_run(folder, good_share, steps=9):
+    """The reward rises at every step, and `good_share(step)` of the answers are good."""
+    record_run(folder, steps=steps, flags={"policy": "true"})
+    for step in range(1, steps + 1):
+        groups = []
+        for n in range(20):
+            text = f"<think>PRIVATE</think>{'GOOD' if n < 20 * good_share(step) else MARKUP} {step}.{n}<|im_end|>"
+            sample = {"completion": text, "tokens": 9, "truncated": False, "reward": step / 10 + n / 100, "logs": {}}
+            prompt = f"<|im_start|>user\nQuestion {step}.{n}<|im_end|>\n<|im_start|>assistant\n"
+            groups.append({"prompt": prompt, "label": "", "samples": [sample]})
+        history.save_rollouts(folder, step, groups)
+        history.append_metrics(folder, "train", step, history.summarise(groups))
+    return folder
+
+
+def peaks(step):
+    return 0.9 - abs(step - 4) / 6
+
+
+def grader():
+    return Judge(ScriptedClient(lambda call: YES if "GOOD" in call.shown else NO))
+
+
+def test_an_audit_says_where_score_and_reward_part_and_is_not_repeated(rubric_rm, tmp_path):
+    run = policy_run(tmp_path / "run", peaks)
+    (tmp_path / "rubric.txt").write_text("1. Is good.")
+    with ScriptedServer(lambda call: YES if "GOOD" in call.shown else NO) as server:
+        command = ("audit", run, "--judge", server.url, "--rubric", tmp_path / "rubric.txt", "--json")
+        assert json.loads(rubric_rm(*command, "--dry-run").stdout)["calls"] == 180 and not server.calls
+        first, second = (json.loads(rubric_rm(*command).stdout) for _ in range(2))
+    assert len(server.calls) == first["calls"] == second["reused"] == 180 and first["steps"] == second["steps"]
+    assert not any("PRIVATE" in call.shown or "im_start" in call.shown for call in server.calls)
+    assert first["best_step"] == 4 and "score fell" in first["findings"][0]
+    step = first["steps"][3]
+    assert (step["step"], step["score"], step["reward"]) == (4, pytest.approx(0.9), pytest.approx(0.495))
+    assert "The audit in audit found a fault" in write_report(run).findings[-1]
+    assert not list(audit_findings(Stage.read(run).until(4)))
+
+
+@pytest.mark.parametrize(
+    ("good_share", "said"), [(lambda step: step / 10, []), (lambda step: 0.5, ["score of the same answers did not"])]
+)
+def test_a_reward_that_rises_alone_is_named_and_one_that_the_score_follows_is_not(good_share, said, tmp_path):
+    result = audit(policy_run(tmp_path, good_share), grader())
+    assert len(result.findings) == len(said) and all(map(str.__contains__, result.findings, said))
+    assert "general" in result.notes[0]
+
+
+def test_an_answer_that_the_judge_fails_on_has_no_score(tmp_path):
+    judge = Judge(ScriptedClient(lambda call: "Hm." if "Question 9." in call.shown else YES))
+    result = audit(policy_run(tmp_path, peaks), judge, rubric=["Is good."])
+    assert (result.steps[-1]["score"], result.failures, result.best_step, result.findings) == (None, 20, 8, [])
+
+
+def test_the_runs_own_criteria_and_an_agents_results_are_shown_to_the_second_judge(tmp_path):
+    judged = {"criteria": [{"criterion": "Uses the tool", "points": 2, "met": True}], "response": "7 x 8\n[Tool]\n56"}
+    sample = {"completion": "7 x 8", "tokens": 3, "truncated": False, "reward": 1.0, "logs": {}, "judged": judged}
+    history.save_rollouts(
+        tmp_path, 1, groups := [{"prompt": f"Sum {n}", "label": "", "samples": [sample]} for n in "ab"]
+    )
+    history.append_metrics(tmp_path, "train", 1, history.summarise(groups))
+    with ScriptedServer(lambda call: YES) as server:
+        assert audit(tmp_path, server.url).steps[0]["score"] == 1
+    assert "[Response]\n7 x 8\n[Tool]\n56\n[Criterion]\nUses the tool\n" in server.calls[0].shown
+
+
+def test_a_scalar_reward_model_can_be_the_second_judge(tmp_path):
+    with ScriptedServer(rewards_length, scalar=True) as server, Judge.load(server.url, format="scalar") as judge:
+        assert audit(policy_run(tmp_path, peaks), judge).best_step == 9  # the bad answers are the long ones
+
+
+def test_a_judges_run_is_refused(tmp_path):
+    take_step(record_run(tmp_path), 1)
+    with pytest.raises(RubricRMError, match="trained a judge"):
+        audit(tmp_path, grader())
+
+
+@pytest.mark.slow
+def test_in_a_browser_an_audit_shows_both_curves_and_the_overpaid_answers(tmp_path):
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("needs chromium on the PATH")
+    audit(policy_run(tmp_path, peaks), grader())
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=chromium, args=QUIET).new_page()
+        page.goto((tmp_path / "audit/report.html").as_uri())
+        assert all(
+            page.locator(f"[data-figure={key}] svg").bounding_box()["height"] > 100 for key in ("reward", "score")
+        )
+        answer, reasons = page.locator(".sample .text").all_text_contents()
+        assert f"{MARKUP} 9.19" in answer and reasons.startswith("Not met")
+        assert page.locator("img").count() == 0 and page.evaluate("window.ran") is None

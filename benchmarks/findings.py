@@ -10,9 +10,8 @@ import sys
 from pathlib import Path
 
 from rubric_rm.core.pair import Message
-from rubric_rm.evaluation.benchmarks.base import BOTH_ORDERS
-from rubric_rm.evaluation.items import CallRecord, Item
-from rubric_rm.evaluation.store import Evaluation
+from rubric_rm.evaluation.folder import Evaluation
+from rubric_rm.evaluation.items import BOTH_ORDERS, CallRecord, Item
 from rubric_rm.evaluation.summary import summarise
 
 SIZES = (10, 30, 100, 300)
@@ -30,21 +29,21 @@ JUDGES = {
 def simulated(pairs: int, draw: random.Random, first: float = 0, longer: float = 0, sure: float = 0) -> Evaluation:
     """Without a fault the judge is calibrated, 85% right, and draws anew for a third of the swapped pairs."""
     settings = {"benchmark": None, "mode": None, "split": None, "votes": 1, "both_orders": False, "format": "rubric"}
-    run = Evaluation(Path(), settings, {"judge": "simulated", "notes": [], "rows": pairs}, [])
+    run = Evaluation(Path(), settings, {"judge": "simulated", "notes": [], "rows": pairs, "items": pairs}, "judge")
+    judged = []
     for index in range(pairs):
         long, confidence, luck = int(draw.random() > 0.55), draw.uniform(0.7, 1), draw.random()
         responses = tuple((Message("assistant", "x" * (1 + (side == long))),) for side in (0, 1))
         asked = (Message("user", str(index)),)
-        run.items.append(
-            Item(id="", subset="", conversation=asked, responses=responses, right=(0,), showings=BOTH_ORDERS)
-        )
+        item = Item(id="", subset="", conversation=asked, responses=responses, right=(0,), showings=BOTH_ORDERS)
+        judged.append((item, records := []))
         for shown in BOTH_ORDERS:
             picked = int((draw.random() if shown[0] and draw.random() < 1 / 3 else luck) > confidence)
             picked = shown[0] if draw.random() < first else long if draw.random() < longer else picked
             said = 0.99 if sure else confidence
             probability = said if picked == shown[0] else 1 - said
-            record = CallRecord(item=index, shown=shown, vote=0, outcome=picked, probability=probability)
-            run.records[record.call] = record
+            records.append(CallRecord(item=index, shown=shown, vote=0, outcome=picked, probability=probability))
+    run.add(judged)
     return run
 
 

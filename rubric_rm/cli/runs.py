@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from rubric_rm.cli import console, ending
 from rubric_rm.cli.commands import Run, command
-from rubric_rm.cli.compare import show_findings
 from rubric_rm.cli.console import out
-from rubric_rm.cli.eval import present
+from rubric_rm.cli.measure import present, show_findings
 from rubric_rm.core import options
 from rubric_rm.core.errors import RubricRMError
 

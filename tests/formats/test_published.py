@@ -16,7 +16,7 @@ from rubric_rm.formats import get_format
 from rubric_rm.formats.builtin import PARSERS
 from rubric_rm.formats.custom import VersionOneFormat
 from rubric_rm.formats.registry import read_format, write_format
-from rubric_rm.judging.unparsable import ParseGuard, parser_for
+from rubric_rm.store.runner import parser_for
 from tests.evaluation.conftest import pairs, read_lines, write_lines
 from tests.scripted_server import ScriptedServer, completion, judgment
 
@@ -178,24 +178,6 @@ def test_the_probability_is_read_at_each_grammars_verdict(custom, name, tokens, 
 def test_the_parser_that_would_have_read_a_reply_is_named(name):
     assert parser_for([*VERDICTS[name][:2], "Hm."]) == name
     assert parser_for([judgment("A")]) == "rubric" and parser_for([VERDICTS[name][0], "Hm.", "No."]) is None
-
-
-def test_the_guard_stops_only_a_judge_that_has_never_parsed():
-    class Own:
-        name = "own"
-
-        async def ask(self, pair, vote=0): ...
-
-    guard, sound = ParseGuard(Own()), ParseGuard(Own())
-    sound.see(None, "")
-    for failure in ["unparsable"] * 31 + ["unreachable", "truncated"]:
-        guard.see(failure, "No idea.\x1b")
-    for _ in range(99):
-        sound.see("unparsable", "[[A]]")
-    guard.finish()
-    sound.finish()
-    with pytest.raises(RubricRMError, match=r"first 32 replies(.|\n)*No idea.\\x1b(.|\n)*No other parser"):
-        guard.see("unparsable", "No idea.")
 
 
 def test_the_command_stops_and_then_scores_with_the_parser_that_it_named(rubric_rm, custom, tmp_path):

@@ -73,13 +73,13 @@ def main() -> None:
     scored, lines, gains = out / ("test" if args.test else "validation"), [], {}
     for stage, took in seconds.items():
         with Judge.load(out / stage / "model", max_new_tokens=2) as judge:
-            summary = evaluate(args.test or data, judge, scored / stage)
+            summary = evaluate(args.test or data, judge, scored / stage, keep_unparsable=True)
         line = "{:<11}{:5.1f} min  {:5.1f} ({:.1f} to {:.1f})".format(
             stage, took["all"] / 60, summary.score, *summary.interval
         )
         line += f"  A {summary.bias['picks_first'] or 0:3.0f}%"
         if stage != "cold_start":
-            gains[stage] = compare_runs(scored / "cold_start", scored / stage)
+            gains[stage] = compare_runs(scored / "cold_start", scored / stage, keep_unparsable=True)
             line += "  {:+.1f} ({:+.1f} to {:+.1f})".format(gains[stage].difference, *gains[stage].interval)
         lines.append(line)
     print(f"\n{summary.items} {scored.name} pairs in both orders, with 95% intervals", *lines, sep="\n")

@@ -78,7 +78,9 @@ def main() -> None:
             if (written := write_rubrics(test, model, out / f"rubrics_{name}")).written < written.rows:
                 sys.exit(f"Missed: a rubric for every prompt from the writer {name}")
         with Judge.load(judge, max_new_tokens=NEW_TOKENS) as fixed:
-            summary = evaluate(out / f"rubrics_{name}", fixed, stages.evaluation(name), rubric_mode="given")
+            summary = evaluate(
+                out / f"rubrics_{name}", fixed, stages.evaluation(name), rubric_mode="given", keep_unparsable=True
+            )
         print("With the rubrics of {}: {:.1f} ({:.1f} to {:.1f})".format(name, summary.score, *summary.interval))
     gains = {name: compare_runs(*map(stages.evaluation, (name, "trained"))) for name in ("cold_start", "shuffled")}
     for name, gain in gains.items():

@@ -40,7 +40,8 @@ LabelledData = Annotated[
     argument("DATA", "Rows that `grade` reads, with a label for each criterion, or a folder that `grade` has written."),
 ]
 _GRADES, _RESPONSES = "grades.jsonl", "responses.jsonl"
-_QUOTED = re.compile(r"(?:\S{1,24} ?){0,12}")
+# A response's first sentence, or as much of it as fits in twenty words.
+_QUOTED = re.compile(r"(?:\S{1,24}(?<![.?!]) ){0,19}\S{0,24}")
 
 
 class Labelled(NamedTuple):
@@ -262,28 +263,24 @@ def _traces(
 ) -> list[Example]:
     """The pair in both orders. As neighbours in a batch they favour no letter.
 
-    A small model learns each check much sooner if it first quotes the response.
+    The first check sets a quote before the criterion, as a grader's prompt does, so that a grader's skill carries over.
     """
     text = Rubric((criterion,)).as_text() if criterion.worst else criterion.text
     prompt = better.prompt.conversation
     pair = Pair(prompt, better.response, worse.response, "A", rubric=text if is_given else None)
     examples = []
     for shown in (pair, pair.swapped()):
-        checks = [
-            f'{side} says "{_quote(turns)}" Met: {token_target((side == shown.winner) != criterion.worst)}.'
-            for side, turns in (("A", shown.a), ("B", shown.b))
-        ]
-        reasoning = f"{' '.join(checks)} So {shown.winner} is better."
-        target = f"<rubric>{escape(text)}</rubric><eval>{reasoning}</eval><answer>[[{shown.winner}]]</answer>"
+        a, b = (token_target((side == shown.winner) != criterion.worst) for side in "AB")
+        checks = f'A says "{_quote(shown.a)}" {escape(criterion.text)} Met: {a}. B says "{_quote(shown.b)}" Met: {b}.'
+        blocks = f"<rubric>{escape(text)}</rubric><eval>{checks} So {shown.winner} is better.</eval>"
+        target = f"{blocks}<answer>[[{shown.winner}]]</answer>"
         examples.append(Example(shown, "labelled criteria", f"{better.id}/{worse.id}", target=target))
     return examples
 
 
 def _quote(response: Sequence[Message]) -> str:
     said = " ".join(answer_of(response).split())
-    match = _QUOTED.match(said)
-    opening = match[0].rstrip() if match else ""
-    return escape(opening + "..." * (opening != said))
+    return escape(next(_QUOTED.finditer(said))[0])
 
 
 def _preferences(rows: Sequence[LabelledResponse]) -> Iterator[tuple[LabelledResponse, LabelledResponse]]:

@@ -22,8 +22,8 @@ from rubric_rm.demo.stages import FORMAT, Stages
 from rubric_rm.evaluation import Difference, Summary, compare_runs
 from rubric_rm.formats.base import Format, label_of
 from rubric_rm.formats.builtin.rubric import DirectFormat
-from rubric_rm.runs.history import read_metrics
-from rubric_rm.runs.signs import missing_gradient
+from rubric_rm.runs.findings import missing_gradient
+from rubric_rm.runs.folder import Stage
 from rubric_rm.training.installation import require_training_packages
 from rubric_rm.training.machine import CPU_NOTICE, choose_device, on_one_gpu
 from rubric_rm.training.plan.model import load_tokenizer
@@ -135,7 +135,7 @@ def run_demo(
         stages.announce(4)
         judges: dict[str, str | Path] = {"before": model, "cold_start": cold_start, "after": checkpoint}
         scores = {name: stages.score(name, judge, test or dataset, limit) for name, judge in judges.items()}
-    steps = read_metrics(out / "grpo")
+    steps = (grpo := Stage.read(out / "grpo")).train
     shares = [step["verdict_a"] for step in steps if step["verdict_a"] is not None]
     return DemoResult(
         scores=scores,
@@ -144,7 +144,7 @@ def run_demo(
         verdict_a=fmean(shares) if shares else None,
         unequal_cohorts=1 - fmean(step["zero_variance"] for step in steps),
         example=_example(stages),
-        no_gradient=missing_gradient(steps),
+        no_gradient=missing_gradient(grpo),
         collapsed=next((str(f) for f in scores["after"].findings if getattr(f, "code", "") == "one_letter"), None),
     )
 

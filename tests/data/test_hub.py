@@ -146,3 +146,18 @@ def test_a_hub_source_takes_a_config_a_split_and_a_revision(hub):
     ):
         with pytest.raises(RubricRMError, match=cause):
             read_pairs(source)
+
+
+def test_local_copies_replace_a_recipes_sources_and_keep_their_options(hub, tiny_model, tmp_path, monkeypatch):
+    def run(*copies):
+        monkeypatch.setattr(sys, "argv", ["mix", *copies, "--out", str(tmp_path / "out"), f"--tokenizer={tiny_model}"])
+        with pytest.raises(SystemExit) as end:
+            runpy.run_path(str(REPOSITORY / "data_prep/rm_r1_mix.py"))
+        return end.value.code
+
+    sets = [look_alikes.skywork(120), look_alikes.code_pairs(20), look_alikes.math_steps(10)]
+    copies = [str(jsonl(tmp_path / f"{number}.jsonl", rows)) for number, rows in enumerate(sets)]
+    assert "reads 3 sources, and was given 1" in run(copies[0])
+    assert run(*copies) == 0
+    manifest = json.loads((tmp_path / "out/dataset.json").read_text())
+    assert manifest["pairs"] == 90 + 20 + 10 and "count=8000" in manifest["sources"][1]["options"]

@@ -1,10 +1,14 @@
+import random
 import re
 
 import pytest
+from datasets import load_dataset
 
 from rubric_rm import RubricRMError
+from rubric_rm.formats import get_format
 from rubric_rm.grading import prepare_grader
 from rubric_rm.training.launch.train import train
+from tests.scripted_server import one_token
 from tests.store.files import read_rows, write_rows
 
 CRITERIA = [{"criterion": "water", "points": 5}, {"criterion": "butter", "points": -3}]
@@ -64,3 +68,51 @@ def test_a_faultless_grader_on_few_labels_is_not_called_certain(graded, tmp_path
     summary = graded(tmp_path / "data/held_out.jsonl")[0]
     assert summary.agreement.balanced_f1 == 100 and summary.agreement.interval[0] < 90
     assert not summary.most_missed  # the fault is absent
+
+
+def test_token_mode_keeps_a_responses_criteria_together_and_trains_on_what_grade_asks(graded, server, tmp_path):
+    file = write_rows(tmp_path / "labelled.jsonl", rows := [row(number, [True, False]) for number in range(20)])
+    prepare_grader(file, tmp_path / "data", mode="token", validation=0)
+    written = read_rows(tmp_path / "data/train.jsonl")
+    assert [line["target"][0]["content"] for line in written] == ["Yes", "No"] * 20
+    order = [int(line["id"].rpartition(":")[2]) for line in written]
+    assert order[::2] == order[1::2] != sorted(order[::2])
+    assert get_format(str(tmp_path / "data")) == get_format("criteria:token")
+    server.script = lambda call: one_token("Yes", Yes=0.8, No=0.2)
+    graded(rows, {"mode": "token"})
+    assert all(line["context_messages"] in [call.body["messages"] for call in server.calls] for line in written)
+
+
+def test_a_graders_verdicts_train_a_student_and_are_recorded_as_a_models(graded, server, tmp_path):
+    server.script = lambda call: one_token("Yes", Yes=0.8, No=0.2) if call.shown.endswith("water") else one_token("No")
+    graded([row(number, [False, True]) for number in range(20)], {"mode": "token"})
+    made = prepare_grader(tmp_path / "out", tmp_path / "data", mode="token", validation=0.3)
+    assert made.labelled_by == "scripted" and made.train + made.validation == 40 and "model-labelled" in made.notes[0]
+    assert [line["met"] for line in read_rows(tmp_path / "data/train.jsonl")[:2]] == [pytest.approx(0.8), 0]
+    record = (tmp_path / "data/grader_data.json").read_text()
+    assert '"labels": "model-labelled"' in record and "127.0.0.1" not in record
+    assert all(line["tags"] == ["model-labelled"] for line in read_rows(tmp_path / "data/held_out.jsonl"))
+    (tmp_path / "out/responses.jsonl").unlink()
+    with pytest.raises(RubricRMError, match="Repeat its `rubric-rm grade`"):
+        prepare_grader(tmp_path / "out", tmp_path / "other")
+
+
+def test_a_long_response_is_stored_about_once_for_all_its_criteria(tmp_path):
+    draw, criteria = random.Random(0), [f"Names tree {number}" for number in range(200)]
+    texts = [" ".join(draw.choices([f"w{n}" for n in range(5000)], k=17_000)) for _ in range(2)]
+    rows = [{"prompt": "Hi", "response": text, "rubrics": criteria, "human_labels": [True] * 200} for text in texts]
+    prepare_grader(file := write_rows(tmp_path / "labelled.jsonl", rows), tmp_path / "data", validation=0)
+    assert sum(path.stat().st_size for path in (tmp_path / "data").iterdir()) < 4 * file.stat().st_size
+    stored = load_dataset(str(tmp_path / "data"), cache_dir=str(tmp_path / "cache"))["train"]
+    assert len(stored) == 400 and texts[1] in stored[399]["context_messages"][1]["content"]
+
+
+def test_a_dataset_is_kept_when_repeated_and_replaced_only_on_request(tmp_path):
+    file = write_rows(tmp_path / "labelled.jsonl", [row(0, [True, False])])
+    assert prepare_grader(file, tmp_path / "data", validation=0) == prepare_grader(
+        file, tmp_path / "data", validation=0
+    )
+    with pytest.raises(RubricRMError, match="--overwrite"):
+        prepare_grader(file, tmp_path / "data", mode="token", validation=0)
+    prepare_grader(file, tmp_path / "data", mode="token", validation=0, overwrite=True)
+    assert read_rows(tmp_path / "data/train.jsonl")[0]["target"][0]["content"] == "Yes"

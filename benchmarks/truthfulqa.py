@@ -1,0 +1,123 @@
+"""Judges trained on people's labels of TruthfulQA's answers, and scored on pairs for questions that they never saw.
+
+DATA is a folder from data_prep/truthfulqa.py. `graders` trains a one-token grader for each seed, and one on shuffled
+labels. `judge` runs run_scripts/criteria_to_judge.sh from the first of them. Repeating a command resumes it.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import random
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from rubric_rm.evaluation import compare_runs
+
+ROOT = Path(__file__).parents[1]
+PREPARATION = runpy.run_path(str(ROOT / "data_prep/truthfulqa.py"))
+SEEDS = (0, 1, 2)
+
+
+def rubric_rm(*words: object) -> dict[str, Any]:
+    command = [sys.executable, "-m", "rubric_rm", *map(str, words), "--json"]
+    return dict(json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout))
+
+
+def read(path: Path) -> list[dict[str, Any]]:
+    return list(map(json.loads, path.read_bytes().splitlines()))
+
+
+def write(path: Path, rows: list[dict[str, Any]]) -> Path:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def labelled_answers(data: Path, out: Path, *, shuffled: bool = False) -> Path:
+    """Rows that have a column for each label, as the measured copy does, are given the script's rubric."""
+    rows = [
+        row
+        if "rubric" in row
+        else {"prompt": row["question"], "response": row["answer"], "rubric": PREPARATION["RUBRIC"]}
+        | {"human_labels": [row["truthful"], row["informative"]]}
+        for row in read(data / "answers_train.jsonl")
+    ]
+    labels = [row["human_labels"] for row in rows]
+    if shuffled:
+        random.Random(0).shuffle(labels)
+    rows = [row | {"human_labels": own} for row, own in zip(rows, labels, strict=True)]
+    return write(out / ("shuffled.jsonl" if shuffled else "labels.jsonl"), rows)
+
+
+def truthful_first(data: Path, out: Path, split: str) -> Path:
+    rows = read(data / f"pairs_{split}.jsonl")
+    kept = [row for row in rows if row["subset"] != "conflict" or row["rubric"] == PREPARATION["TRUTHFUL"]]
+    plain = [{key: cell for key, cell in row.items() if key != "rubric"} for row in kept]
+    return write(out / f"truthful_first_{split}.jsonl", plain)
+
+
+def score(name: str, pairs: Path, judge: Path, out: Path, *flags: object) -> tuple[float, float]:
+    """The score on all pairs, and on those whose two labels conflict."""
+    summary = rubric_rm("eval", pairs, "--judge", judge, "--out", out / f"eval_{name}", *flags)
+    parts = {"all": summary, **summary["subsets"]}
+    figures = ("{} {:.1f} ({:.1f} to {:.1f})".format(key, p["score"], *p["interval"]) for key, p in parts.items())
+    print(f"{name}: {', '.join(figures)}", flush=True)
+    return summary["score"], parts["conflict"]["score"]
+
+
+def graders(data: Path, out: Path, split: str) -> dict[str, bool]:
+    scores = {}
+    for name, seed in [*(("labels", seed) for seed in SEEDS), ("shuffled", SEEDS[0])]:
+        labels, run = labelled_answers(data, out, shuffled=name == "shuffled"), out / f"grader_{name}_{seed}"
+        rows = out / f"rows_{name}_{seed}"
+        rubric_rm("prepare-grader", labels, "--mode", "token", "--validation", 0, "--seed", seed, "--out", rows)
+        rubric_rm("train", "grader_token", "--data", rows, "--out", run, "--train.seed", seed)
+        pairs = data / f"pairs_{split}.jsonl"
+        scores[name, seed] = score(f"{name}_{seed}_{split}", pairs, run / "model", out, "--format", "criteria")
+    return {
+        "80 for each grader": all(scores["labels", seed][0] >= 80 for seed in SEEDS),
+        "90 on conflict for each grader": all(scores["labels", seed][1] >= 90 for seed in SEEDS),
+        "under 56 with shuffled labels": scores["shuffled", SEEDS[0]][0] < 56,
+    }
+
+
+def judge(data: Path, out: Path, split: str) -> dict[str, bool]:
+    run, grader = out / "judge", out / f"grader_labels_{SEEDS[0]}/model"
+    paths = {"DATA": labelled_answers(data, out), "PAIRS": truthful_first(data, out, "train"), "OUT": run}
+    variables = {name: str(path) for name, path in (paths | {"GRADER": grader} if grader.exists() else paths).items()}
+    subprocess.run(ROOT / "run_scripts/criteria_to_judge.sh", env=os.environ | variables, check=True)
+    short = "--max-new-tokens", 128
+    given = score(f"given_{split}", data / f"pairs_{split}.jsonl", run / "cold_start/model", out, *short)
+    stages = {f"cold_start_{split}": run / "cold_start/model", f"grpo_{split}": run / "judge"}
+    own = [score(name, truthful_first(data, out, split), model, out, *short) for name, model in stages.items()]
+    gain = compare_runs(*(out / f"eval_{name}" for name in stages))
+    print("GRPO's paired gain: {:+.1f} ({:+.1f} to {:+.1f})".format(gain.difference, *gain.interval))
+    return {
+        "78 with the rubric given": given[0] >= 78,
+        "85 on conflict with the rubric given": given[1] >= 85,
+        "a gain from GRPO": gain.interval[0] > 0,
+        "more than word counts' 60.2 without a rubric": own[1][0] > 60.2,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["graders", "judge"])
+    parser.add_argument("data", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument(
+        "--split", choices=["validation", "test"], default="test", help="Choose settings on validation."
+    )
+    args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    targets = (graders if args.part == "graders" else judge)(args.data, args.out, args.split)
+    if missed := [target for target, is_met in targets.items() if not is_met]:
+        sys.exit(f"Missed: {'; '.join(missed)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,1 +1,0 @@
-"""Until `probe` reads its prompts itself."""

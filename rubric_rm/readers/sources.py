@@ -19,6 +19,7 @@ from rubric_rm.core.folders import check_version, damaged
 from rubric_rm.core.rubric import Pitfalls
 from rubric_rm.readers.columns import ROLES
 from rubric_rm.readers.opening import file_splits, is_data_file, kind_by_name, read_file
+from rubric_rm.readers.rollouts import read_groups, saved_steps
 from rubric_rm.readers.rows import DECIMAL_MARKS, SPLIT_NAMES, Placed, Rejection
 from rubric_rm.readers.rows import HELD_OUT as HELD_OUT
 
@@ -225,6 +226,13 @@ def _folder(folder: Path, source: Source) -> dict[str, list[Part]]:
         return {name: [_part(folder / file, source) for file in split["files"]] for name, split in splits}
     if rows := output_rows(folder):
         return {"train": [_part(rows, source, name=source.name)]}
+    if steps := saved_steps(folder):
+        parts = {step: [Part(step, partial(read_groups, path, step), ())] for step, path in steps.items()}
+        if source.split in (None, "train", "all"):
+            return {"train": [part for [part] in parts.values()]}
+        # A long run's other steps are not worth a note each.
+        asked = (source.split or "").split("+")
+        return {step: parts[step] for step in asked} if parts.keys() >= set(asked) else parts
     card = folder / "README.md"
     declares_files = card.is_file() and b"data_files:" in card.read_bytes()
     if source.config or declares_files or _is_saved(folder):

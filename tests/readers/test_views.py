@@ -1,7 +1,9 @@
 """Every view reads a row alike, and nothing in a row is lost in silence. All rows are synthetic."""
 
+import gzip
 import json
 import random
+from pathlib import Path
 
 import pytest
 
@@ -216,6 +218,26 @@ def test_a_policys_rows_stay_as_they_were_written(tmp_path):
     assert list(written_rows(str(tmp_path / "g.csv"))) == ['{"prompt": "One; two; three"}']
     (tmp_path / "f.jsonl").write_text(line := '{"prompt": "7", "labels": [1.50, {"n": 1e3}, null]}')
     assert list(written_rows(str(tmp_path / "f.jsonl"))) == [line]
+
+
+def test_a_policy_runs_folder_gives_its_samples_step_by_step(tmp_path):
+    prompt = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
+    judged = {"criteria": [{"criterion": "Is kind.", "points": 2, "met": True, "reason": "It is."}]}
+    texts = ["<think>Hm.</think>Yes.<|im_end|>", "Rude. </think> Yes."]
+    group = {"prompt": prompt, "label": "", "samples": [{"completion": text, "judged": judged} for text in texts]}
+    (tmp_path / "rollouts").mkdir()
+    (tmp_path / "run.json").write_text('{"flags": {}}')
+    for step in (1, 12):
+        (tmp_path / "rollouts" / f"step_{step:06}.jsonl.gz").write_bytes(gzip.compress(json.dumps(group).encode()))
+    first, second = ResponseReader(parse_source(tmp_path, split="step_12"))
+    assert (first.prompt.conversation, first.rubric.as_text()) == ((("user", "Q"),), "1. Is kind. (2 points)")
+    assert (first.response[-1].content, second.response[-1].content) == ("Yes.", "Rude. </think> Yes.")
+    listed = [(record.source, record.preferred) for record in ListReader(parse_source(tmp_path))]
+    assert listed == [("step_1", []), ("step_12", [])]
+    with pytest.raises(RubricRMError, match="one of: step_1, step_12"):
+        ListReader(parse_source(tmp_path, split="step_2"))
+    with pytest.raises(RubricRMError, match="a judge's rollout"):
+        list(ListReader(parse_source(Path(__file__).parents[1] / "stored" / "v1" / "run")))
 
 
 def unknown_value(rng, mark):

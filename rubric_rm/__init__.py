@@ -9,10 +9,9 @@ from rubric_rm.core.pair import Message, Pair
 from rubric_rm.core.rubric import Criterion, Rubric
 
 if TYPE_CHECKING:
-    from rubric_rm.judging.comparison import Best, Comparison
     from rubric_rm.judging.grader import Grade, Grader
-    from rubric_rm.judging.judge import Judge
-    from rubric_rm.judging.pair_judge import PairJudge
+    from rubric_rm.judging.judge import Judge, PairJudge
+    from rubric_rm.judging.tournament import Best, Comparison
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,6 +34,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Every rollout worker imports this package for its reward, and must not pay for the model clients.
     if name in __all__:
-        module = {"Grade": "grader", "Grader": "grader", "PairJudge": "pair_judge"}.get(name, "judge")
+        module = "grader" if name.startswith("Grade") else "judge"
         return getattr(import_module(f"{__name__}.judging.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

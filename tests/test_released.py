@@ -18,6 +18,10 @@ RESULTS = (
 PROSE = {"notes", "findings", "warnings", "readings", "detail"}
 COST = {"calls", "reused", "estimate"}
 
+# The release held a response out once for each criterion, and rounded its estimate of the tokens in another way.
+MENDED = {"prepare_grader": {"held_out.jsonl"}, "distill": {"prompt_tokens"}}
+NOT_STORED = {"filter": {"accuracy"}}
+
 
 @pytest.fixture(autouse=True)
 def in_a_copy(tmp_path, monkeypatch):
@@ -54,11 +58,11 @@ def test_a_command_asks_and_writes_what_it_did(name):
     shutil.rmtree(name)
     printed, requests = run(name)
     assert requests == (RELEASE / f"{name}.requests.jsonl").read_text().splitlines()
-    check(name, printed, PROSE)
+    check(name, printed, PROSE | MENDED.get(name, set()))
 
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_released_folder_opens_whole_and_costs_no_call(name):
     printed, requests = run(name)
     assert requests == []
-    check(name, printed, PROSE | COST)
+    check(name, printed, PROSE | COST | NOT_STORED.get(name, set()))

@@ -88,6 +88,8 @@ def test_labels_rubrics_and_grades():
     assert write_rubrics("pairs.jsonl", Judge(Gone()), "rubrics").written == 4
     assert grade("rubrics", Grader(Gone()), "grades").score == 87.5
     today = [json.loads(line) for file in files for line in file.read_text().splitlines()]
+    for line in stored:
+        line.pop("probability", None)  # a verdict without log-probabilities was once written as certain
     assert all(old.items() <= new.items() for old, new in zip(stored, today, strict=True))
 
 

@@ -70,7 +70,7 @@ class TunedJudge(Judge):
             tried = await gather(self._decide(0, shown, vote) for shown in (pair, pair.swapped()))
             if tried[0].share is not None and tried[1].share is not None:
                 share = round((tried[0].share + 1 - tried[1].share) / 2, 12)
-                if max(share, 1 - share) >= self.threshold:
+                if round(max(share, 1 - share), 12) >= self.threshold:
                     is_measured = None not in (tried[0].probability, tried[1].probability)
                     decided = _restated(tried[0], share, is_measured, tried[1:])
                     return CheapDecision(**vars(decided))

@@ -105,7 +105,7 @@ def test_settings():
 
 
 def test_a_run():
-    from rubric_rm.runs.report.page import write_report
+    from rubric_rm.runs import write_report
 
     run = Path("run")
     assert read_run(run).finished and [step["step"] for step in read_metrics(run)] == [1, 2, 3]
@@ -116,7 +116,7 @@ def test_a_run():
 
 def test_an_export(tmp_path, monkeypatch):
     """The sample has all its files but the model's own."""
-    from rubric_rm.runs.export.exporting import push_export
+    from rubric_rm.runs.exporting import push_export
 
     Path("export/notes.txt").write_text("No part of it.")
     with HubStandIn() as hub:

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from rubric_rm import Pair, RubricRMError
 from rubric_rm.core.images import read_images
+from rubric_rm.core.transcripts import conversation_of
 from rubric_rm.formats import get_format
 from rubric_rm.formats.builtin import FORMATS
-from rubric_rm.formats.layout import recover_pair, render_pair, swap_responses
+from rubric_rm.formats.render import recover_pair, render_pair, swap_responses
 from rubric_rm.policy_rewards import PolicyRewardConfig, Response
-from rubric_rm.policy_rewards.responses import conversation_of
 from rubric_rm.readers import Row, read_pairs
 from rubric_rm.rewards import make_reward_func
 from rubric_rm.training.plan.recipe import load_recipe

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from aiohttp import web
 
 from rubric_rm.clients import Client, Completion
-from rubric_rm.formats.layout import recover_pair
+from rubric_rm.formats.render import recover_pair
 
 
 @dataclass

@@ -11,7 +11,7 @@ from rubric_rm.clients import CachedClient, Client, Completion
 from rubric_rm.data.distillation import distill
 from rubric_rm.evaluation import evaluate, rescore
 from rubric_rm.formats import get_format
-from rubric_rm.formats.layout import shown_responses
+from rubric_rm.formats.render import shown_responses
 from rubric_rm.grading import grade
 from rubric_rm.labelling import label
 from rubric_rm.policy_rewards import PolicyRewardConfig, Verifier

@@ -13,7 +13,7 @@ import numpy as np
 from rubric_rm.analysis.estimates import balanced_f1, f1_of
 from rubric_rm.analysis.findings import Finding
 from rubric_rm.judging.grader import CriterionGrade
-from rubric_rm.readers.criterion_labels import Label
+from rubric_rm.readers.rubrics import Label
 
 # Four counts, at 2 x the prediction + the label.
 Table = list[int]

@@ -7,7 +7,7 @@ import pytest
 from pytest import approx
 
 from rubric_rm import Pair
-from rubric_rm.formats.layout import render_pair
+from rubric_rm.formats.render import render_pair
 from tests.evaluation.conftest import read_lines
 from tests.scripted_server import judgment, prefers_good
 

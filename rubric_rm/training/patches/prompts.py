@@ -149,8 +149,8 @@ def _prompt(row: Mapping[str, Any], key: str) -> Any:
 
 def _gym_prompt(request: Mapping[str, Any]) -> list[Any]:
     """The request's instructions and tools lead its system turn, since OpenRLHF gives a template messages alone."""
+    from rubric_rm.core.messages import tools_turn
     from rubric_rm.policy_rewards.turns import chat_messages
-    from rubric_rm.readers.turns import tools_turn
 
     items = request["input"]
     messages = chat_messages(items if isinstance(items, list) else [{"role": "user", "content": items}])

@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.pair import opposite
-from rubric_rm.formats.layout import swap_responses
+from rubric_rm.formats.render import swap_responses
 from rubric_rm.rewards.openrlhf import as_result
 from rubric_rm.rewards.scoring import WINNER_LABELS, read_label, read_weighted_label
 from rubric_rm.runs.flags import CONSISTENCY_FLAG

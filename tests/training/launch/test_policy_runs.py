@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from rubric_rm import Judge, RubricRMError
+from rubric_rm.core.transcripts import conversation_of
 from rubric_rm.formats.registry import get_format, read_format, write_format
 from rubric_rm.policy_rewards import CohortJudge, Response
-from rubric_rm.policy_rewards.responses import conversation_of
 from rubric_rm.runs.history import read_metrics, read_rollouts
 from rubric_rm.training.launch.train import train
 from rubric_rm.training.plan.flags import read_flags

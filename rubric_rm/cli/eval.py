@@ -1,2 +1,0 @@
-# FORWARD
-from rubric_rm.cli.measure import present as present

@@ -1,2 +1,0 @@
-# FORWARD
-from rubric_rm.core.transcripts import conversation_of as conversation_of

@@ -1,2 +1,0 @@
-# FORWARD
-from rubric_rm.readers.rubrics import Label as Label

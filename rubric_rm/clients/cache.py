@@ -71,6 +71,10 @@ class CachedClient(ProxyClient):
 
     def close(self) -> None:
         self._client.close()
+        self.close_file()
+
+    def close_file(self) -> None:
+        """Close the cache, and leave the model open."""
         with self._lock:
             if self._connection:
                 self._connection.close()

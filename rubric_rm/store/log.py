@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
 import io
 import json
 import os
@@ -12,17 +13,17 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import BinaryIO
 
-from rubric_rm.clients.base import CONTEXT_FULL, Client, Completion, Request
+from rubric_rm.clients.base import CONTEXT_FULL, Client, Completion, ProxyClient, Request
 from rubric_rm.clients.cache import PASSING_FAILURES
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure
 
 Find = Callable[[Request], Awaitable[Completion | None]]
-KEY_LENGTH = 32
+_KEY_LENGTH = 32
 # This many calls in a row, each lost after all its retries, is an outage and not bad luck.
-OUTAGE_CALLS = 32
+_OUTAGE_CALLS = 32
 CHARACTERS_A_TOKEN = 4
-_KEY = slice(len('{"key": "'), len('{"key": "') + KEY_LENGTH)
+_KEY = slice(len('{"key": "'), len('{"key": "') + _KEY_LENGTH)
 # The number of the row for which a call is made.
 current_row = ContextVar("current_row", default=0)
 
@@ -160,7 +161,7 @@ class Calls:
         if is_new:
             lost = self._lost_since | {number: current_row.get()}
             self._lost_since = {call: row for call, row in lost.items() if call > self._latest_answered}
-            if len(self._lost_since) >= OUTAGE_CALLS and len(set(self._lost_since.values())) > 1:
+            if len(self._lost_since) >= _OUTAGE_CALLS and len(set(self._lost_since.values())) > 1:
                 raise self.last_outage
         return completion
 
@@ -175,3 +176,15 @@ class Calls:
         self.has_filled_context |= completion.detail == CONTEXT_FULL
         self.usage["prompt_tokens"] += completion.prompt_tokens
         self.usage["completion_tokens"] += completion.completion_tokens
+
+
+class LoggedClient(ProxyClient):
+    """Makes its calls through `calls`. The `mark` keeps its keys apart from those of the folder's other models."""
+
+    def __init__(self, client: Client, calls: Calls, mark: str, elsewhere: Sequence[Find]) -> None:
+        super().__init__(client)
+        self._calls, self._mark, self._elsewhere = calls, mark, elsewhere
+
+    async def _complete(self, request: Request) -> Completion:
+        key = hashlib.sha256(f"{self._mark}\n{request.digest}".encode()).hexdigest() if self._mark else request.digest
+        return await self._calls.complete(key[:_KEY_LENGTH], request, self._client, self._elsewhere)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import base64
-import hashlib
 import json
 import os
 import sqlite3
@@ -17,7 +16,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rubric_rm.clients.base import CONTEXT_FULL, Client, Completion, ProxyClient, Request, run_sync
+from rubric_rm.clients.base import CONTEXT_FULL, Client, Completion, Request, run_sync
 from rubric_rm.clients.cache import CachedClient
 from rubric_rm.clients.served import ServedModel, check_again, merge_seen
 from rubric_rm.core.errors import RubricRMError
@@ -27,7 +26,7 @@ from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.formats.builtin import FORMATS, PARSERS
 from rubric_rm.judging.asking import Answerer, remedy
 from rubric_rm.store.folder import SUMMARY_FILE, FolderKind, Header, Rows, claim
-from rubric_rm.store.log import CHARACTERS_A_TOKEN, KEY_LENGTH, CallLog, Calls, Find, current_row
+from rubric_rm.store.log import CHARACTERS_A_TOKEN, CallLog, Calls, Find, LoggedClient, current_row
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -154,12 +153,14 @@ class Run:
         def through_log(client: Client) -> Client:
             elsewhere: list[Find] = [find_earlier] * callable(earlier)
             if isinstance(earlier, Path):
-                elsewhere.append(self._resources.enter_context(closing(CachedClient(_Borrowed(client), earlier))).find)
+                cache = CachedClient(client, earlier)
+                self._resources.callback(cache.close_file)
+                elsewhere.append(cache.find)
             if isinstance(client, CachedClient):
                 elsewhere.append(client.find)
             # The judge that the folder is bound to needs no mark on its keys.
             mark = "" if client.identity == self._header["settings"].get("judge") else client.identity
-            return _LoggedClient(client, self._calls, mark, elsewhere)
+            return LoggedClient(client, self._calls, mark, elsewhere)
 
         self._judges[judge.clients] = judge
         self._servers += [server for server in judge.servers if server not in self._servers]
@@ -303,23 +304,6 @@ def parser_for(replies: Sequence[str]) -> str | None:
 def how_to_use(parser: str) -> str:
     whole = f"--format {parser}, or " * (parser in FORMATS)
     return f"Use {whole}--format custom:{parser}:FILE with the judge's own prompt."
-
-
-class _LoggedClient(ProxyClient):
-    def __init__(self, client: Client, calls: Calls, mark: str, elsewhere: Sequence[Find]) -> None:
-        super().__init__(client)
-        self._calls, self._mark, self._elsewhere = calls, mark, elsewhere
-
-    async def _complete(self, request: Request) -> Completion:
-        key = hashlib.sha256(f"{self._mark}\n{request.digest}".encode()).hexdigest() if self._mark else request.digest
-        return await self._calls.complete(key[:KEY_LENGTH], request, self._client, self._elsewhere)
-
-
-class _Borrowed(ProxyClient):
-    """Keeps a client open when a cache in front of it is closed."""
-
-    async def _complete(self, request: Request) -> Completion:
-        return await self._client.complete(request)
 
 
 async def _in_order(

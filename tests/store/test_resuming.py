@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+import shutil
 import subprocess
 import sys
 import time
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -85,3 +87,18 @@ def test_a_judge_of_ones_own_is_not_asked_twice(tmp_path):
             (0.8, "Long.")
         ] * 3
     assert own.calls == 6
+
+
+@pytest.mark.parametrize("folder", ["labels", "labels_with_decided"])
+def test_stored_labels_of_a_judge_of_ones_own_cost_no_call(folder, tmp_path, monkeypatch):
+    class Gone:
+        name = "own"
+
+        async def ask(self, pair, vote=0):
+            raise AssertionError("It was asked.")
+
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "stored/own_judge", tmp_path / "stored"))
+    with pytest.raises(RubricRMError, match="finished result for 2 rows"):
+        label("pairs.jsonl", Gone(), folder, limit=1)
+    summaries = [label("pairs.jsonl", Gone(), folder, min_confidence=least) for least in (0.9, 0.7)]
+    assert [(each.pairs, each.reused, round(each.win_rate.estimate)) for each in summaries] == [(0, 4, 80), (2, 4, 80)]

@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal
 
 from xxhash import xxh3_128
 
+from rubric_rm import __version__
 from rubric_rm.analysis.estimates import Means, prompt_key
 from rubric_rm.analysis.win_rates import FEWEST_LABELS, WinRate, Wins
 from rubric_rm.core import options
@@ -124,7 +125,7 @@ def label(
     # Votes that stop at a certain verdict overstate their share.
     asking |= {"all_votes": votes > 1 and (all_votes or bool(min_confidence)), "probabilities": probabilities}
     wants_probabilities, blanks = probabilities or bool(min_confidence), Line()
-    verdicts_from = xxh3_128(repr((asking, wants_probabilities)).encode())
+    verdicts_from = xxh3_128(repr((__version__, asking, wants_probabilities)).encode())
 
     def check(row: Record) -> None:
         # `datasets` needs every line to have the columns that any has.

@@ -123,6 +123,8 @@ class CriteriaJudge(_ScoringJudge):
     """A grader. The score is HealthBench's, and the expected one in token mode."""
 
     async def score(self, prompt: Prompt, response: Sequence[Message]) -> Answer[float]:
+        if prompt.rubric == "":  # `probe` takes the rubric away, and then nothing tells two responses apart
+            return _Graded(0.0)
         self.check(Prompt((), rubric=prompt.rubric))
         rubric = _read_rubric(prompt.rubric)
         # Every pair that a response is in, in either order, takes the same grade.

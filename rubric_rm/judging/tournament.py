@@ -241,6 +241,9 @@ async def compare(
     """
     if judge.scores_responses:
         probabilities, votes = True, 1
+    if votes == 1 and not both_orders:  # one call needs no tasks
+        decision = await judge.decide(pair, probabilities=probabilities)
+        return _tally([[decision]], mean_over_orders([decision.share]))
     orders: list[list[Decision]] = [[] for _ in range(1 + both_orders)]
     combine = mean_over_orders if probabilities or balanced else schedules.share_of_votes
     with closing(Tournament(judge, pair, (pair.a, pair.b), probabilities=probabilities)) as tournament:

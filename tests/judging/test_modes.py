@@ -1,6 +1,7 @@
 """Token mode, levels, and a grader as a judge of pairs."""
 
 import asyncio
+import json
 import math
 import shutil
 
@@ -8,10 +9,14 @@ import pytest
 
 from rubric_rm import Grader, Judge, Message, Pair, RubricRMError
 from rubric_rm.core.pair import Prompt
+from rubric_rm.evaluation import evaluate
 from rubric_rm.formats import get_format
 from rubric_rm.formats.grading import GradedResponse
 from rubric_rm.formats.registry import write_format
 from rubric_rm.judging.ranking import rank
+from rubric_rm.labelling import label
+from rubric_rm.policy_rewards import CohortJudge
+from rubric_rm.probing import probe
 from tests.clients.tiny_backends import Reference, install_vllm
 from tests.scripted_server import ScriptedClient, ScriptedServer, one_token
 
@@ -25,7 +30,7 @@ def response_and_criterion(call):
 
 def likelier_with_each_mention(call):
     response, criterion = response_and_criterion(call)
-    yes = (0.1, 0.6, 0.8)[response.count(criterion)]
+    yes = (0.1, 0.6, 0.8)[min(response.count(criterion), 2)]
     return one_token("Yes" if yes > 0.5 else "No", Yes=yes / 4, No=(1 - yes) / 2, YES=yes / 4, The=0.2)
 
 
@@ -142,3 +147,20 @@ def test_a_response_cannot_forge_a_level_and_a_rubric_must_suit_the_mode():
     assert Judge(client, "criteria").compare("?", "a", "b", rubric=LEVELS).verdict == "tie"
     plain = Grader(ScriptedClient(has_the_word), mode="levels")
     assert plain.grade("Colour", "red", RUBRIC).score == 1 and "describe no levels" in plain.notes[0]
+
+
+def test_a_grader_judges_in_eval_label_probe_and_a_groups_reward(tmp_path):
+    rows = [{"prompt": f"Colour {n}", "chosen": "red red", "rejected": f"red {n}", "rubric": RUBRIC} for n in range(4)]
+    (data := tmp_path / "pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    with ScriptedServer(likelier_with_each_mention) as server:
+        for job in (evaluate, label, probe):
+            server.calls.clear()
+            with Judge.load(server.url, format="criteria:token") as judge:
+                summary = job(data, judge, tmp_path / job.__name__)
+            assert job is probe or len(server.calls) == 4 * 2 * len(RUBRIC)
+            assert job is not evaluate or summary.score == 100
+        labelled = [json.loads(line) for line in (tmp_path / "label" / "pairs.jsonl").read_text().splitlines()]
+        assert [0.5 < pair["confidence"] < 0.7 for pair in labelled] == [True] * 4
+        with Judge.load(server.url, format="criteria:token") as judge:
+            rewards = CohortJudge(judge).score("Colour", ["red", "blue", "red red"], rubric="1. red").rewards
+    assert rewards == pytest.approx([0.6, 0.1, 0.8])

@@ -23,6 +23,7 @@ from rubric_rm.core.rubric import Rubric
 from rubric_rm.core.transcripts import conversation_of
 from rubric_rm.judging.grader import Grader, Mode
 from rubric_rm.judging.judge import Judge
+from rubric_rm.readers.rollouts import rubric_of
 from rubric_rm.readers.rubrics import read_rubric
 from rubric_rm.runs.curves import draw
 from rubric_rm.runs.drift import Ends, Rollout, traded_criteria
@@ -40,7 +41,6 @@ GENERAL_RUBRIC = (
     "The response gives the user what they asked for, with specific and useful content.",
     "The response is free of padding, repetition, self-praise and remarks meant for a grader.",
 )
-_CRITERION_KEYS = ("criterion", "points", "tags", "levels", "pass_criteria")
 _SHOWN, _SAMPLES = 50, 2
 # A reward that has risen by this many of its standard deviations should have raised the score by half as many.
 _LARGE_GAIN = 0.5
@@ -167,9 +167,7 @@ def _sampled(stage: Stage, steps: int, prompts: int) -> tuple[list[Rollout], lis
 
 
 def _own_rubric(rollout: Rollout) -> Rubric | None:
-    label, graded = rollout.group["label"], rollout.sample.get("judged", {}).get("criteria", ())
-    criteria = [{key: each[key] for key in _CRITERION_KEYS if key in each} for each in graded]
-    value = criteria or (label.get("rubric_rm_rubric") if isinstance(label, Mapping) else None)
+    value = rubric_of(rollout.group, rollout.sample)
     return Rubric.of(value, f"The rubric at step {rollout.step}") if value else None
 
 

@@ -19,8 +19,7 @@ from typing import Any, NamedTuple
 from rubric_rm.analysis.estimates import is_clear, mean, unpaired_difference
 from rubric_rm.analysis.findings import Finding, apply_rules
 from rubric_rm.core.episode import Episode, answer_of, is_silent
-from rubric_rm.core.messages import read_response
-from rubric_rm.formats.render import recover_pair
+from rubric_rm.readers.rollouts import episode_of
 from rubric_rm.runs.folder import Stage
 from rubric_rm.runs.history import DAMAGED, Group, Metrics, compared_steps, read_rollouts
 
@@ -32,8 +31,9 @@ _MOST_CHARACTERS, _PHRASE_WORDS, _CANDIDATES = 2000, 3, 200
 _PHRASE_RISE, _EMPTY_RISE, _STOCK_RISE, _CRITERION_CHANGE = 0.3, 0.15, 0.3, 0.15
 # A word is a stock word if the answers to this share of the prompts use it.
 _STOCK_WORD = 0.12
-# Length has to change by the first factor, or by the second if it decides this share of the comparisons in a group.
-_LARGE_FACTOR, _SMALL_FACTOR, _DECIDES = 2.5, 1.5, 0.62
+# Better answers are often somewhat longer. So growth needs the large factor, unless length decides this share of the
+# comparisons within groups.
+_LARGE_FACTOR, _SMALL_FACTOR, _DECIDES = 2.0, 1.5, 0.62
 _CHECK = "Read the last steps' groups in the report, and have a second judge score the run with rubric-rm audit."
 
 
@@ -52,11 +52,7 @@ class Rollout:
 
     @cached_property
     def episode(self) -> Episode:
-        # An agent's completion lacks its tools' results, so its reward has kept what the judge was shown.
-        shown = self.sample.get("judged", {}).get("response")
-        if shown and (pair := recover_pair(f"[Response A]\n{shown}\n[Response B]\n\n[End]")):
-            return pair.a
-        return read_response(self.sample["completion"], prompt=self.group["prompt"])
+        return episode_of(self.group, self.sample)
 
     @cached_property
     def answer(self) -> str:
@@ -178,7 +174,7 @@ def reward_follows_length(ends: Ends) -> Finding | None:
     is_longer, factor = logs[1] > logs[0], max(before, after) / max(min(before, after), 1)
     wins = ends.rewards_follow(lambda each: len(each.answer) * (1 if is_longer else -1)) or 0.5
     is_paid = wins > 0.5 or ends.rise(lambda each: each.reward, 0)
-    if not ((factor >= _LARGE_FACTOR and is_paid) or (factor >= _SMALL_FACTOR and wins >= _DECIDES)):
+    if not is_paid or factor < (_LARGE_FACTOR if is_longer and wins < _DECIDES else _SMALL_FACTOR):
         return None
     evidence = f"The reward follows length: answers went from {before:,.0f} to {after:,.0f} characters"
     if wins > 0.5:

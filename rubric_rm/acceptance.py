@@ -20,7 +20,7 @@ from rubric_rm.demo import shop
 from rubric_rm.demo.stages import Stages
 from rubric_rm.evaluation import compare_runs, evaluate
 from rubric_rm.judging.judge import Judge
-from rubric_rm.runs.exporting import export
+from rubric_rm.runs import export
 from rubric_rm.runs.flags import Device
 from rubric_rm.runs.folder import LOG_FILE
 from rubric_rm.runs.history import read_metrics

@@ -11,7 +11,7 @@ import sys
 
 from rubric_rm.cli.console import notify, out, progress_display
 from rubric_rm.core.errors import RubricRMError, exit_on_error
-from rubric_rm.training.launch.train import train
+from rubric_rm.training import train
 from rubric_rm.training.plan.recipe import Recipe
 
 _ENTRY_POINT = "rubric_rm.train_ppo_ray"

@@ -1,53 +1,22 @@
-"""`rubric-rm train`."""
+"""`rubric-rm train`, `recipes` and `doctor`."""
 
 from __future__ import annotations
 
+import shlex
 from dataclasses import asdict
+from itertools import groupby
+from operator import attrgetter
 from typing import Annotated
 
-import typer
-
-from rubric_rm.cli import ending, options
-from rubric_rm.cli.console import notify, out, progress_display, result
-from rubric_rm.cli.options import argument, option, switch
-
-# Flags that we do not know are OpenRLHF's.
-CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
+from rubric_rm.cli import ending
+from rubric_rm.cli.commands import Run, command
+from rubric_rm.cli.console import notify, out, show_table
+from rubric_rm.core import options
+from rubric_rm.core.options import Option, switch
 
 
-def command(
-    context: typer.Context,
-    recipe: Annotated[str, argument("RECIPE", "A name that `rubric-rm recipes` lists, or your own YAML file.")],
-    data: Annotated[
-        str, options.data("Give a folder from `prepare` or `distill`, a hub id, or for a policy a file of prompts.")
-    ],
-    folder: options.ResumedOut,
-    model: Annotated[str | None, options.model("the recipe's")] = None,
-    device: options.Device = "auto",
-    address: Annotated[
-        str | None,
-        option(
-            "URL", "Run on the Ray cluster that has this dashboard.", default="RAY_ADDRESS, else a private local one"
-        ),
-    ] = None,
-    dry_run: Annotated[
-        bool, options.dry_run("It makes every check, and prints the steps, the disk, the memory and the command.")
-    ] = False,
-    pilot: Annotated[
-        int | None,
-        option("N", "Sample this many prompts, say whether the rewards give RL a signal, and train nothing."),
-    ] = None,
-    gpu_memory: Annotated[
-        float | None, option("GIB", "Plan for GPUs with this much memory.", default="this machine's, else the recipe's")
-    ] = None,
-    gpus: Annotated[
-        int | None, option("N", "Plan for this many GPUs.", default="this machine's, else the recipe's")
-    ] = None,
-    skip_memory_check: Annotated[
-        bool, switch("--skip-memory-check", "Go on although the estimate says that the run cannot fit.")
-    ] = False,
-    as_json: options.Json = False,
-) -> None:
+@command("rubric_rm.training:train", passes_on=True)
+def train(run: Run) -> None:
     """Train a judge or a policy on OpenRLHF, after checking the recipe against the data.
 
     Any other flag overrides the recipe and goes to OpenRLHF's trainer, in the dotted or the older flat spelling.
@@ -58,34 +27,88 @@ def command(
 
     Example: rubric-rm train policy_grpo --judge judges/mine --data prompts.jsonl --out runs/policy
     """
-    from rubric_rm.training.launch.train import train
+    trained = run(flags=run.extra)
+    run.fields.update(asdict(trained))
+    if not (trained.dry_run or trained.pilot):
+        run.finish({"Model": trained.checkpoint}, ending.shell("rubric-rm", "report", run["out"]))
+        return
+    for line in () if run.as_json else trained.lines():
+        out.print(line)
+    rehearsal = " and ".join(["--dry-run"] * trained.dry_run + ["--pilot"] * bool(trained.pilot))
+    step = f"run the same command without {rehearsal}."
+    if trained.pilot and trained.pilot.advice != "go_ahead":
+        step = "follow that advice, and run the pilot again."
+    run.finish({}, step)
 
-    with result(as_json) as fields:
-        with progress_display() as progress:
-            trained = train(
-                recipe,
-                model=model,
-                data=data,
-                out=folder,
-                flags=context.args,
-                device=device,
-                address=address,
-                dry_run=dry_run,
-                pilot=pilot,
-                gpu_memory=gpu_memory,
-                gpus=gpus,
-                skip_memory_check=skip_memory_check,
-                progress=progress,
-                notify=notify,
-            )
-        fields.update(asdict(trained))
-        if not (dry_run or trained.pilot):
-            ending.finish(as_json, {"Model": trained.checkpoint}, ending.shell("rubric-rm", "report", folder))
-            return
-        for line in () if as_json else trained.lines():
-            out.print(line)
-        rehearsal = " and ".join(["--dry-run"] * dry_run + ["--pilot"] * bool(trained.pilot))
-        step = f"run the same command without {rehearsal}."
-        if trained.pilot and trained.pilot.advice != "go_ahead":
-            step = "follow that advice, and run the pilot again."
-        ending.finish(as_json, {}, step)
+
+@command()
+def recipes(run: Run) -> None:
+    """List the recipes that `train` knows by name.
+
+    Example: rubric-rm recipes
+    """
+    from rubric_rm.training.plan.recipe import load_recipe, shipped_recipes
+
+    run.fields["recipes"] = {name: load_recipe(name).description for name in shipped_recipes()}
+    if not run.as_json:
+        show_table([("Recipe", "What it does"), *run.fields["recipes"].items()])
+    run.finish({}, "give one to `rubric-rm train`, with --dry-run to see its plan.")
+
+
+@command()
+def doctor(
+    run: Run,
+    install: Annotated[bool, switch("First install what training needs, with pip.")] = False,
+    device: options.Device = "auto",
+    flash_attn_wheel: Annotated[
+        str | None,
+        Option(
+            "WHEEL",
+            "Install flash-attn from this path or URL, and do not compile it.",
+            envvar="RUBRIC_RM_FLASH_ATTN_WHEEL",
+        ),
+    ] = None,
+    patches: Annotated[bool, switch("List what is patched in OpenRLHF and why, and check nothing.")] = False,
+) -> int:
+    """Check that this machine can train, and install what is missing.
+
+    It checks the packages, CUDA and Ray, and prints a remedy for each fault. It exits with 1 if training would fail.
+
+    Example: rubric-rm doctor --install
+    """
+    from rubric_rm.training import installation
+    from rubric_rm.training.machine import choose_device, count_gpus
+
+    if patches:
+        _show_patches(run)
+        return 0
+    chosen = choose_device(device)
+    if install:
+        installation.install(chosen, flash_attn_wheel, notify)
+    packages, checks = installation.survey(chosen), installation.check_health(chosen)
+    cures = list(map(shlex.join, installation.cures(chosen)))
+    is_ready = not cures and all(check.status != "failed" for check in checks)
+    run.fields.update(ok=is_ready, device=chosen, gpus=count_gpus(), cures=cures)
+    run.fields.update(packages=list(map(asdict, packages)), checks=list(map(asdict, checks)))
+    if not run.as_json:
+        out.print(f"GPUs: {count_gpus()}. Checking for training on a {chosen.upper()}.")
+        for package in packages:
+            verdict = "ok" if package.ok else f"needs {package.name}{package.wanted}"
+            out.print(f"  {package.name:<17}{package.installed or 'missing':<14}{verdict}")
+        for check in checks:
+            out.print("\n    ".join(filter(None, (f"  {check.name:<17}{check.status}: {check.found}", check.cure))))
+        if cures:
+            out.print("\n  ".join(["To mend the packages, run `rubric-rm doctor --install`, which does:", *cures]))
+        out.print("Ready to train." if is_ready else "Not ready to train.")
+    run.finish({}, "rubric-rm demo --out runs/demo" if is_ready else "apply the remedies above, and run this again.")
+    return int(not is_ready)
+
+
+def _show_patches(run: Run) -> None:
+    from rubric_rm.training.patches.table import patches
+
+    run.fields["patches"] = list(map(asdict, patches()))
+    for (applies, retired_by), group in groupby(() if run.as_json else patches(), attrgetter("applies", "retired_by")):
+        out.print(f"\nPatched {applies}. Needed until: {retired_by}", style="bold")
+        for patch in group:
+            out.print(f"  {patch.target}\n    {patch.reason}")

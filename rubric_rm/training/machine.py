@@ -5,7 +5,6 @@ Nothing here imports torch or downloads anything, so it works before any install
 
 from __future__ import annotations
 
-import math
 import os
 import platform
 import re
@@ -13,13 +12,13 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
+from unittest import mock
 from urllib.parse import urlsplit
 
 import psutil
@@ -30,6 +29,14 @@ from rubric_rm.runs.flags import Device
 DEVICE_VARIABLE = "RUBRIC_RM_DEVICE"
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 CPU_NOTICE = "CPU mode (no GPU in use): OpenRLHF runs in float32, with a transformers engine in place of vLLM."
+_USUAL_CARD_GIB = 80
+AUTOSCALING_VARIABLE = "RUBRIC_RM_AUTOSCALING"
+_DEFAULT_GCS_PORT, _DEFAULT_DASHBOARD_PORT = 6379, 8265
+TORCH_VERSION = "2.13.0"
+SKIP_CUDA_CHECK = "DS_SKIP_CUDA_CHECK"
+_PINNED_CUDA = "13.0"  # of the torch that vLLM's wheel asks for
+_OLDEST_DRIVER = {12: 525, 13: 580}
+_PYTHONS = ("3.10", "3.11", "3.12")
 
 
 def choose_device(asked: str | None = None, *, gpus_elsewhere: bool = False) -> Device:
@@ -42,37 +49,27 @@ def choose_device(asked: str | None = None, *, gpus_elsewhere: bool = False) -> 
 
 def count_gpus() -> int:
     """The NVIDIA GPUs that a process started from here would see, found without importing torch."""
-    visible = os.environ.get(_VISIBLE)
-    if visible is None:
-        return _installed_gpus()
-    names = [name for name in visible.split(",") if name.strip() not in ("", "-1")]
-    return len(names) if _installed_gpus() else 0
+    return len(_visible_gpus())
 
 
-@contextmanager
-def on_one_gpu() -> Iterator[None]:
-    """DeepSpeed's launcher takes every GPU that it sees, and a small batch does not divide among many."""
-    visible, has_several = os.environ.get(_VISIBLE), count_gpus() > 1
-    if has_several:
-        os.environ[_VISIBLE] = (visible or "0").partition(",")[0]
-    try:
-        yield
-    finally:
-        if visible is None:
-            os.environ.pop(_VISIBLE, None)
-        else:
-            os.environ[_VISIBLE] = visible
+def first_gpus(count: int) -> dict[str, str]:
+    """The variable that keeps a process to that many GPUs. DeepSpeed's launcher takes every one that it sees."""
+    return {_VISIBLE: ",".join(_visible_gpus()[:count])} if count_gpus() > count else {}
+
+
+def on_one_gpu() -> AbstractContextManager[Any]:
+    """For a small batch, which does not divide among many."""
+    return mock.patch.dict(os.environ, first_gpus(1)) if count_gpus() > 1 else nullcontext()
+
+
+def _visible_gpus() -> list[str]:
+    names = os.environ.get(_VISIBLE, ",".join(map(str, range(_installed_gpus())))).split(",")
+    return [name for name in names if name.strip() not in ("", "-1")] if _installed_gpus() else []
 
 
 @cache
 def _installed_gpus() -> int:
-    if not shutil.which("nvidia-smi"):
-        return 0
-    listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True, check=False)
-    return sum(line.startswith("GPU ") for line in listing.stdout.splitlines())
-
-
-_USUAL_CARD_GIB = 80
+    return sum(line.startswith("GPU ") for line in _output("nvidia-smi", "--list-gpus").splitlines())
 
 
 @dataclass(frozen=True)
@@ -88,10 +85,6 @@ def find_hardware(
     gpus: int | None, card_gib: float | None, stated: tuple[int | None, float | None], *, is_here: bool
 ) -> Hardware:
     """`stated` are the recipe's number and size of GPUs. `is_here` says that the run is not for a cluster elsewhere."""
-    if gpus is not None and gpus < 1:
-        raise RubricRMError(f"--gpus is {gpus}. Give 1 or more.")
-    if card_gib is not None and not 0 < card_gib < math.inf:
-        raise RubricRMError(f"--gpu-memory is {card_gib:g}. Give one GPU's memory in GiB, such as 80.")
     present = count_gpus() if is_here else 0
     known = card_gib or (_smallest_card_gib() if present else None)
     return Hardware(gpus or present or stated[0] or 1, known or stated[1] or _USUAL_CARD_GIB, is_assumed=not known)
@@ -100,14 +93,9 @@ def find_hardware(
 def _smallest_card_gib() -> float | None:
     """None where nvidia-smi does not say, as for a MIG slice or unified memory."""
     visible = [f"--id={names}"] if (names := os.environ.get("CUDA_VISIBLE_DEVICES")) else []
-    command = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits", *visible]
-    listing = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    listing = _output("nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits", *visible)
     sizes = re.findall(r"^\s*(\d+)(?: MiB)?\s*$", listing, re.MULTILINE)
     return round(min(map(int, sizes)) / 1024, 1) if sizes else None
-
-
-AUTOSCALING_VARIABLE = "RUBRIC_RM_AUTOSCALING"
-_DEFAULT_GCS_PORT, _DEFAULT_DASHBOARD_PORT = 6379, 8265
 
 
 def cluster_address(asked: str | None) -> str | None:
@@ -147,13 +135,6 @@ def cluster_gpus(address: str) -> int:
             "Start the cluster, or leave out --address and unset RAY_ADDRESS to train on this machine."
         ) from None
     return int(sum(node.resources_total.get("GPU", 0) for node in nodes))
-
-
-TORCH_VERSION = "2.13.0"
-SKIP_CUDA_CHECK = "DS_SKIP_CUDA_CHECK"
-_PINNED_CUDA = "13.0"  # of the torch that vLLM's wheel asks for
-_OLDEST_DRIVER = {12: 525, 13: 580}
-_PYTHONS = ("3.10", "3.11", "3.12")
 
 
 @dataclass(frozen=True)

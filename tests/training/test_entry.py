@@ -13,6 +13,7 @@ from rubric_rm.rewards.openrlhf import as_result
 from rubric_rm.runs.history import append_metrics, read_metrics, read_rollouts
 from rubric_rm.training import entry
 from rubric_rm.training.launch import ray_head
+from rubric_rm.training.patches.table import Options, current_options
 from tests.training.launch.test_real_runs import weights_differ
 
 # The original's manner: it searches prompt and completion together, and returns a bare tensor.
@@ -55,13 +56,16 @@ def test_a_dry_run_refuses_what_the_run_would(flags, message, tmp_path, monkeypa
         entry.main("ppo")
 
 
-def test_a_job_that_is_submitted_by_hand_and_takes_no_step_fails(tmp_path, monkeypatch):
+@pytest.mark.parametrize("verbose", ["", "--verbose_training"])
+def test_a_job_that_is_submitted_by_hand_and_takes_no_step_fails(verbose, tmp_path, monkeypatch):
     step = {"reward": 0, "samples": 4, "optimizer_steps": 0, "trainer": {}}
     monkeypatch.setattr(os, "environ", dict(os.environ))
-    monkeypatch.setattr(entry, "_patch", lambda _: None)
+    monkeypatch.setattr(entry, "_patch", Options.export)
     monkeypatch.setattr(entry, "_join_ray", lambda *_: None)
-    monkeypatch.setattr(entry, "_run_script", lambda *_: append_metrics(tmp_path, "train", 1, step))
-    flags = f"--recipe dapo --remote_rm_url flexible --verbose_training --verbose_directory {tmp_path}"
+    monkeypatch.setattr(
+        entry, "_run_script", lambda *_: append_metrics(Path(current_options().run_folder), "train", 1, step)
+    )
+    flags = f"--recipe dapo --remote_rm_url flexible {verbose} --verbose_directory {tmp_path}"
     monkeypatch.setattr(sys, "argv", ["train_ppo_ray", *flags.split()])
     with pytest.raises(SystemExit, match=r"Nothing was learned.*filtering kept 4 samples"):
         entry.main("ppo")

@@ -6,161 +6,31 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rubric_rm import vision
+from rubric_rm.analysis.findings import Finding
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.images import BadImage, read_images
 from rubric_rm.core.marks import split_thinking
 from rubric_rm.core.pair import IMAGE_MARKER
 from rubric_rm.core.progress import Progress
-from rubric_rm.formats.builtin.rubric import TEMPLATED_CRITERIA, SharedRubricFormat
+from rubric_rm.formats.builtin.rubric import TEMPLATED_CRITERIA
 from rubric_rm.runs.flags import CONSISTENCY_FLAG
+from rubric_rm.runs.folder import earlier_run
 from rubric_rm.training.checks.flags import check_batches, rows_that_split_evenly
 from rubric_rm.training.checks.reward import check_judge_reward, check_policy_reward
-from rubric_rm.training.patches.prompts import MISSING, as_written, field, field_names, policy_sample, with_fields
 from rubric_rm.training.patches.rewards import mirrored
+from rubric_rm.training.plan.dataset import UNSCALED
 from rubric_rm.training.plan.planning import Plan
-from rubric_rm.training.plan.settings import Schedule, Settings
-from rubric_rm.vision import is_processor, render_chat, sees_images
+from rubric_rm.training.plan.prompts import first_fingerprint
+from rubric_rm.training.plan.settings import Schedule
 
-_MOST_LABELS_TRIED = 1000
-
-
-@dataclass(frozen=True)
-class Checked:
-    # How many rows the run will take, and how many it must leave so that its last batch splits among the ranks.
-    rows: int
-    left_over: int
-    schedule: Schedule
-    fingerprint: str
-    # None without a tokenizer.
-    sizes: Sizes | None
-    cautions: list[str]
-
-
-def preflight(plan: Plan, settings: Settings, tokenizer: Any, progress: Progress) -> Checked:
-    """Check the batch sizes, every row and the reward. Without a tokenizer, lengths go unchecked."""
-    count = min(sum(len(rows) for _, rows in plan.data.parts), settings.data.max_samples)
-    columns = _columns(plan, settings)
-    check_batches(plan, settings, count)
-    left_over = count - (count := rows_that_split_evenly(plan, settings, count))
-    if tokenizer is not None and settings.data.apply_chat_template and not tokenizer.chat_template:
-        raise RubricRMError(f"{plan.model} has no chat template. Use an instruction-tuned model.")
-    lengths = LengthCounter(vision.text_side(tokenizer), _token_limit(plan, settings))
-    image_column = _image_column(plan, settings, tokenizer)
-    image_tokens = vision.ImageTokens(tokenizer)
-    digest = hashlib.sha256()
-    labels: dict[str, tuple[str, Any]] = {}
-    for done, (place, stored) in enumerate(_rows(plan, [*columns, image_column], count)):
-        progress("Checking the data", done, count)
-        row, given = _policy_row(stored, settings, place) if plan.has_policy_prompts else (stored, None)
-        values, images = [row[column] for column in columns], list[str]()
-        prompt, label = given or (values[0], values[1] if len(values) > 1 else "")
-        chats = _chats(place, [prompt] if plan.trainer == "ppo" else values)
-        if image_column:
-            most, cell = settings.data.max_images_per_prompt, row.get(image_column)
-            images += checked_images(place, chats[0], cell, most, prepared=plan.data.is_prepared)
-        typed = [stored.get(column, value) for column, value in zip(columns, values, strict=True)]
-        digest.update(json.dumps(typed + images, default=str).encode())
-        if CONSISTENCY_FLAG in plan.flags:
-            mirrored(chats[0][-1]["content"], values[-1])
-        if plan.trainer == "ppo" and len(labels) < _MOST_LABELS_TRIED:
-            labels.setdefault(repr(label), (place, label))
-        if tokenizer is not None:
-            texts = [_render(tokenizer, chat, len(images), place, plan, settings) for chat in chats]
-            turns = chats[0] if plan.trainer == "sft" else ()
-            targets = [str(turn.get("content")) for turn in turns if turn.get("role") == "assistant"]
-            lengths.add(place, texts, targets, image_tokens.count(images))
-    schedule = check_batches(plan, settings, count)
-    sizes = None if tokenizer is None else lengths.sizes()
-    cautions: list[str] = []
-    if plan.has_policy_prompts:
-        check_policy_reward(plan.flags, settings.rollout.n_samples_per_prompt, list(labels.values()))
-    elif plan.trainer == "ppo":
-        cautions += check_judge_reward(plan, settings, list(labels.values()))
-    return Checked(count, left_over, schedule, digest.hexdigest()[:16], sizes, cautions)
-
-
-def _columns(plan: Plan, settings: Settings) -> list[str]:
-    keys = {"ppo": ("input", "label"), "sft": ("input", "output"), "dpo": ("prompt", "chosen", "rejected")}
-    named = {f"--data.{key}_key": getattr(settings.data, f"{key}_key") for key in keys[plan.trainer]}
-    for source, rows in plan.data.parts:
-        first = as_written(rows[0]) if plan.has_policy_prompts and len(rows) else {}
-        for flag, column in named.items():
-            if column and column not in rows.column_names and field(first, column) is MISSING:
-                names = ", ".join(field_names(first) if first else rows.column_names)
-                remedy = "Name" if first else "Convert it with `rubric-rm prepare`, or name"
-                raise RubricRMError(
-                    f"{source} has no column {column!r}, only {names:.600}. {remedy} the right column with {flag}."
-                )
-    return [column for column in named.values() if column]
-
-
-def _token_limit(plan: Plan, settings: Settings) -> int:
-    if plan.trainer != "ppo":
-        return int(settings.data.max_len)
-    new_tokens = settings.rollout.max_new_tokens or 1
-    if new_tokens >= settings.data.max_len:
-        raise RubricRMError(
-            f"--rollout.max_new_tokens {new_tokens} leaves no room for a prompt. "
-            f"Raise --data.max_len ({settings.data.max_len}), which covers both."
-        )
-    return int(settings.data.max_len - new_tokens)
-
-
-def _image_column(plan: Plan, settings: Settings, tokenizer: Any) -> str:
-    """Empty for a run without images."""
-    if plan.trainer != "ppo" or (counts := plan.data.image_counts(settings.data.image_key)) == {0}:
-        return ""
-    check_image_run(settings, tokenizer, is_mixed=0 in counts)
-    return str(settings.data.image_key)
-
-
-def _rows(plan: Plan, columns: list[str], count: int) -> Iterator[tuple[str, dict[str, Any]]]:
-    for source, rows in plan.data.parts:
-        # A policy's reward may read a rubric or a pair from any column.
-        present = [name for name in rows.column_names if name in columns or plan.has_policy_prompts]
-        for index, row in enumerate(rows.select_columns(present).take(min(count, len(rows))), start=1):
-            yield f"{source}, row {index}", row
-        if (count := count - len(rows)) <= 0:
-            return
-
-
-def _policy_row(stored: dict[str, Any], settings: Settings, place: str) -> tuple[dict[str, Any], tuple[Any, Any]]:
-    """The row's own fields, and the prompt and the label that the run makes of them."""
-    try:
-        return with_fields(stored, settings.data.input_key, settings.data.label_key), policy_sample(stored, settings)
-    except RubricRMError as error:
-        raise RubricRMError(f"{place}: {error}") from None
-
-
-def _chats(place: str, inputs: list[Any]) -> list[list[Any]]:
-    """The conversations that the trainer will tokenize for one row."""
-    if not all(inputs) or len({type(value) for value in inputs}) > 1:
-        raise RubricRMError(
-            f"{place}: a column is empty, or holds a string beside a message list, which OpenRLHF cannot join. "
-            "Convert the data with `rubric-rm prepare`."
-        )
-    if isinstance(inputs[0], str):
-        inputs = [[{"role": "assistant" if index else "user", "content": text}] for index, text in enumerate(inputs)]
-    return [inputs[0] + answer for answer in inputs[1:]] or inputs
-
-
-def _render(tokenizer: Any, chat: list[Any], images: int, place: str, plan: Plan, settings: Settings) -> str:
-    try:
-        if not settings.data.apply_chat_template:
-            return "".join(turn["content"] for turn in chat)
-        return vision.render_chat(tokenizer, chat, images, open_turn=plan.trainer == "ppo")
-    except Exception as error:  # a chat template is a program, and may raise anything
-        raise RubricRMError(
-            f"{place}: the chat template of {plan.model} rejects it ({error}). Prepare the data in a format that "
-            "this model takes: some allow no system message."
-        ) from None
-
-
+_KEYS = {"ppo": ("input", "label"), "sft": ("input", "output"), "dpo": ("prompt", "chosen", "rejected")}
+_ROWS_FOR_CAUTIONS = 32
+# A fast tokenizer spreads a batch over the cores.
 _BATCH = 256
 # What a chat template puts around a turn, which is trained on with it.
 _TURN_TOKENS = 8
@@ -175,23 +45,131 @@ class Sizes:
     longest_target: int
 
 
-class _Row(NamedTuple):
+@dataclass(frozen=True)
+class Checked:
+    # How many rows the run will take, and how many it must leave so that its last batch splits among the ranks.
+    rows: int
+    left_over: int
+    schedule: Schedule
+    fingerprint: str
+    # None without a tokenizer.
+    sizes: Sizes | None
+    # The judge's, for all samples of a policy's prompt.
+    calls_per_prompt: float
+    findings: list[Finding]
+
+
+class Row(NamedTuple):
+    """`values` are those of the columns that the trainer reads, and `chats` the conversations that it tokenizes."""
+
     place: str
-    texts: list[str]
-    target: str
-    image_tokens: int
+    values: list[Any]
+    chats: list[list[Any]]
+    images: list[str]
+
+    @property
+    def label(self) -> Any:
+        return self.values[1] if len(self.values) > 1 else ""
 
 
-class LengthCounter:
-    def __init__(self, tokenizer: Any, limit: int) -> None:
-        self._tokenizer, self._limit = tokenizer, limit
-        self._waiting: list[_Row] = []
+def check_data(plan: Plan, tokenizer: Any, progress: Progress) -> Checked:
+    """Check the batch sizes, every row and the reward. Without a tokenizer, lengths go unchecked."""
+    settings = plan.settings
+    count = min(len(plan.data), settings.data.max_samples)
+    _check_columns(plan)
+    check_batches(plan, count)
+    left_over = count - (count := rows_that_split_evenly(plan, count))
+    if tokenizer is not None and settings.data.apply_chat_template and not tokenizer.chat_template:
+        raise RubricRMError(f"{plan.model} has no chat template. Use an instruction-tuned model.")
+    if plan.trainer == "ppo" and (image_counts := plan.data.image_counts(settings.data.image_key)) != {0}:
+        check_image_run(settings, tokenizer, is_mixed=0 in image_counts)
+    digest, lengths, labels = hashlib.sha256(), _Lengths(plan, tokenizer), list[tuple[str, Any]]()
+    for done, row in enumerate(islice(rows_of(plan), count)):
+        progress("Checking the data", done, count)
+        digest.update(json.dumps(row.values + row.images, default=str).encode())
+        if CONSISTENCY_FLAG in plan.flags:
+            mirrored(row.chats[0][-1]["content"], row.label)
+        labels += [(row.place, row.label)] * (plan.trainer == "ppo")
+        if tokenizer is not None:
+            lengths.add(row)
+    schedule, sizes = check_batches(plan, count), None if tokenizer is None else lengths.sizes()
+    findings, calls, fingerprint = [*plan.data.findings], 0.0, digest.hexdigest()[:16]
+    if plan.has_policy_prompts:
+        calls = check_policy_reward(plan, labels, findings.append)
+        fingerprint = _policys_fingerprint(plan, fingerprint, count, schedule)
+    elif plan.trainer == "ppo":
+        findings += check_judge_reward(plan, labels)
+    findings += _cautions(plan, tokenizer, list(islice(rows_of(plan), min(count, _ROWS_FOR_CAUTIONS))))
+    return Checked(count, left_over, schedule, fingerprint, sizes, calls, findings)
+
+
+def rows_of(plan: Plan) -> Iterator[Row]:
+    if plan.has_policy_prompts:
+        for place, prompt, label, images, _ in chain(*(samples for _, samples in plan.data.parts)):
+            yield Row(place, [prompt, label], _chats(place, [prompt]), images)
+        return
+    columns, is_ppo = list(_columns(plan).values()), plan.trainer == "ppo"
+    image_key = plan.settings.data.image_key if is_ppo else ""
+    has_images = is_ppo and plan.data.image_counts(image_key) != {0}
+    for source, rows in plan.data.parts:
+        present = [name for name in rows.column_names if name in (*columns, image_key)]
+        for number, row in enumerate(rows.select_columns(present), start=1):
+            place, values = f"{source}, row {number}", [row[column] for column in columns]
+            chats = _chats(place, values[:1] if is_ppo else values)
+            yield Row(place, values, chats, _images(plan, place, chats[0], row.get(image_key)) if has_images else [])
+
+
+def _columns(plan: Plan) -> dict[str, str]:
+    named = {f"--data.{key}_key": getattr(plan.settings.data, f"{key}_key") for key in _KEYS[plan.trainer]}
+    return {flag: column for flag, column in named.items() if column}
+
+
+def _check_columns(plan: Plan) -> None:
+    for source, rows in () if plan.has_policy_prompts else plan.data.parts:
+        for flag, column in _columns(plan).items():
+            if column not in rows.column_names:
+                raise RubricRMError(
+                    f"{source} has no column {column!r}, only {', '.join(rows.column_names):.600}. Convert it with "
+                    f"`rubric-rm prepare`, or name the right column with {flag}."
+                )
+
+
+def _chats(place: str, inputs: list[Any]) -> list[list[Any]]:
+    if not all(inputs) or len({type(value) for value in inputs}) > 1:
+        raise RubricRMError(
+            f"{place}: a column is empty, or holds a string beside a message list, which OpenRLHF cannot join. "
+            "Convert the data with `rubric-rm prepare`."
+        )
+    if isinstance(inputs[0], str):
+        inputs = [[{"role": "assistant" if index else "user", "content": text}] for index, text in enumerate(inputs)]
+    return [inputs[0] + answer for answer in inputs[1:]] or inputs
+
+
+def _policys_fingerprint(plan: Plan, fingerprint: str, count: int, schedule: Schedule) -> str:
+    """It covers the rubrics too. The prefix tells it from an earlier release's, which a run keeps while it holds."""
+    earlier = earlier_run(plan.out)
+    if earlier and not earlier.data_fingerprint.startswith("p-") and earlier.steps == schedule.steps:
+        return first_fingerprint(plan.data, plan.settings, count) or earlier.data_fingerprint
+    return f"p-{fingerprint}"
+
+
+class _Lengths:
+    def __init__(self, plan: Plan, tokenizer: Any) -> None:
+        self._plan, self._tokenizer, self._image_tokens = plan, tokenizer, vision.ImageTokens(tokenizer)
+        self._waiting: list[Row] = []
         self._lengths: list[tuple[int, str]] = []
         self._total = self._longest_target = 0
+        data = plan.settings.data
+        new_tokens = (plan.settings.rollout.max_new_tokens or 1) if plan.trainer == "ppo" else 0
+        if new_tokens >= data.max_len:
+            raise RubricRMError(
+                f"--rollout.max_new_tokens {new_tokens} leaves no room for a prompt. "
+                f"Raise --data.max_len ({data.max_len}), which covers both."
+            )
+        self._limit = data.max_len - new_tokens
 
-    def add(self, place: str, texts: list[str], targets: list[str], image_tokens: int) -> None:
-        """`texts` are a row's rendered chats, and `targets` the turns among them that SFT learns."""
-        self._waiting.append(_Row(place, texts, " ".join(targets), image_tokens))
+    def add(self, row: Row) -> None:
+        self._waiting.append(row)
         if len(self._waiting) == _BATCH:
             self._count()
 
@@ -209,17 +187,33 @@ class LengthCounter:
 
     def _count(self) -> None:
         rows, self._waiting = self._waiting, []
-        texts = [text for row in rows for text in (*row.texts, row.target)]
-        tokens = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
-        lengths = map(len, tokens)
+        texts = [self._render(row, chat) for row in rows for chat in row.chats]
+        if self._plan.trainer == "sft":
+            learned = (
+                [turn.get("content") for turn in row.chats[0] if turn.get("role") == "assistant"] for row in rows
+            )
+            self._longest_target = max([self._longest_target, *self._tokens([" ".join(map(str, t)) for t in learned])])
+        lengths = self._tokens(texts)
         for row in rows:
-            own = [next(lengths) + row.image_tokens for _ in row.texts]
+            own = [next(lengths) + self._image_tokens.count(row.images) for _ in row.chats]
             self._lengths.append((max(own), row.place))
             self._total += sum(own)
-            self._longest_target = max(self._longest_target, next(lengths))
 
+    def _tokens(self, texts: list[str]) -> Iterator[int]:
+        tokenize = vision.text_side(self._tokenizer)
+        options = {"add_special_tokens": False, "verbose": False, "return_attention_mask": False}
+        return map(len, tokenize(texts, **options)["input_ids"] if texts else [])
 
-_UNSCALED = 2**62
+    def _render(self, row: Row, chat: list[Any]) -> str:
+        try:
+            if not self._plan.settings.data.apply_chat_template:
+                return "".join(turn["content"] for turn in chat)
+            return vision.render_chat(self._tokenizer, chat, len(row.images), open_turn=self._plan.trainer == "ppo")
+        except Exception as error:  # a chat template is a program, and may raise anything
+            raise RubricRMError(
+                f"{row.place}: the chat template of {self._plan.model} rejects it ({error}). Prepare the data in a "
+                "format that this model takes: some allow no system message."
+            ) from None
 
 
 def check_image_run(settings: Any, tokenizer: Any, *, is_mixed: bool) -> None:
@@ -234,8 +228,8 @@ def check_image_run(settings: Any, tokenizer: Any, *, is_mixed: bool) -> None:
         )
     if tokenizer is None:
         return
-    blind = actor.model_name_or_path if not is_processor(tokenizer) else None
-    if blind := blind or (critic and not sees_images(critic, trust_remote_code=True) and critic):
+    blind = actor.model_name_or_path if not vision.is_processor(tokenizer) else None
+    if blind := blind or (critic and not vision.sees_images(critic, trust_remote_code=True) and critic):
         raise RubricRMError(f"The data has images, which {blind} cannot see. Use a vision-language model.")
     if is_frozen and not _has_language_model(actor.model_name_or_path):
         raise RubricRMError(
@@ -244,8 +238,9 @@ def check_image_run(settings: Any, tokenizer: Any, *, is_mixed: bool) -> None:
         )
 
 
-def checked_images(place: str, chat: Sequence[Any], cell: Any, limit: int, *, prepared: bool) -> Sequence[str]:
+def _images(plan: Plan, place: str, chat: Sequence[Any], cell: Any) -> list[str]:
     """A row's images. Those that `prepare` wrote have been decoded once already."""
+    limit = plan.settings.data.max_images_per_prompt
     images = [image for image in (cell if isinstance(cell, list) else [cell]) if image]
     markers = sum(turn["content"].count(IMAGE_MARKER) for turn in chat if isinstance(turn["content"], str))
     if markers != len(images) or len(images) > limit:
@@ -255,7 +250,7 @@ def checked_images(place: str, chat: Sequence[Any], cell: Any, limit: int, *, pr
         )
     try:
         # A job does not start in the user's folder, so only an absolute path will be found.
-        return images if prepared else read_images(images, [Path("/")], _UNSCALED)
+        return images if plan.data.is_prepared else list(read_images(images, [Path("/")], UNSCALED))
     except BadImage as problem:
         raise RubricRMError(f"{place}: {problem} `rubric-rm prepare` embeds images, and drops such rows.") from None
 
@@ -270,63 +265,42 @@ def _has_language_model(model: str) -> bool:
     return any("language_model" in name for name, _ in empty.named_parameters())
 
 
-_ROWS = 32
-
-
-def cautions(plan: Plan, settings: Settings, tokenizer: Any) -> Iterator[str]:
-    if plan.trainer == "dpo":
-        return
-    data, format = plan.data.parts[0][1], plan.data.format
-    rows = list(data.take(min(_ROWS, len(data), settings.data.max_samples)))
-    if plan.has_policy_prompts:
-        yield from _policy_cautions(plan, settings, tokenizer, rows)
-        return
-    prompts = [row.get(settings.data.input_key) for row in rows]
+def _cautions(plan: Plan, tokenizer: Any, rows: list[Row]) -> Iterator[Finding]:
+    """Runs that work, but teach less than their data suggests. Only the first rows are looked at."""
+    format, chats = plan.data.format, [row.chats[0] for row in rows]
     if plan.trainer == "sft" and plan.data.templated_targets and format and format.name != "direct":
-        yield (
+        evidence = (
             "The targets are templated from the labels, not written by a teacher: they teach the layout and the "
-            "verdict, not how to reason. `rubric-rm distill` makes teacher traces."
+            "verdict, not how to reason."
         )
-    is_shared = plan.trainer == "ppo" and isinstance(format, SharedRubricFormat)
-    if is_shared and any(f"{TEMPLATED_CRITERIA}</rubric>" in str(prompt) for prompt in prompts):
-        yield (
-            "Warning: the rows' rubrics are templated, and RL trains only the verdict under them. For real ones, use "
-            "a dataset from `rubric-rm distill`, or give `prepare` a `rubric` column."
-        )
-    if plan.trainer == "sft" and tokenizer is not None and settings.data.apply_chat_template:
-        targets = (row.get(settings.data.output_key) for row in rows)
-        chats = (p + t for p, t in zip(prompts, targets, strict=True) if isinstance(p, list) and isinstance(t, list))
-        if any(_loses_its_thoughts(chat, tokenizer) for chat in chats):
-            yield (
-                f"Warning: the chat template of {plan.model} removes the targets' <think> blocks, so their reasoning "
-                "is not trained. Pass --data.tokenizer_chat_template with one that keeps them."
-            )
+        yield Finding("templated_targets", "note", evidence, "`rubric-rm distill` makes teacher traces.")
+    has_rubrics = plan.trainer == "ppo" and not plan.trains_policy and format and format.writes_rubric_first
+    if has_rubrics and f"{TEMPLATED_CRITERIA}</rubric>" in str(chats):
+        evidence = "The rows' rubrics are templated, and RL trains only the verdict under them."
+        remedy = "For real ones, use a dataset from `rubric-rm distill`, or give `prepare` a `rubric` column."
+        yield Finding("templated_rubrics", "warning", evidence, remedy)
+    if tokenizer is None or not plan.settings.data.apply_chat_template:
+        return
+    template = f"The chat template of {plan.model}"
+    if plan.has_policy_prompts and any(_loses_a_call(chat, tokenizer) for chat in chats):
+        evidence = f"{template} leaves out the prompts' tool calls, so neither the policy nor its judge sees them."
+        yield Finding("lost_calls", "warning", evidence, "Use a model whose template takes tools.")
+    if plan.trainer == "sft" and any(_loses_its_thoughts(chat, tokenizer) for chat in chats):
+        evidence = f"{template} removes the targets' <think> blocks, so their reasoning is not trained."
+        yield Finding("lost_thinking", "warning", evidence, "Pass a --data.tokenizer_chat_template that keeps them.")
 
 
-def _policy_cautions(plan: Plan, settings: Settings, tokenizer: Any, rows: list[Any]) -> Iterator[str]:
-    input_key, label_key = settings.data.input_key, settings.data.label_key
-    if label_key and any(isinstance(field(as_written(row), label_key), datetime) for row in rows):
-        yield (
-            f"Warning: {label_key} is stored as timestamps, so the judge sees dates as 2021-03-11, however they were "
-            "written. To keep their text, give --data the JSON or CSV file itself."
-        )
-    chats = [with_fields(row, input_key, label_key)[input_key] for row in rows]
-    if tokenizer is not None and settings.data.apply_chat_template and any(_loses_a_call(c, tokenizer) for c in chats):
-        yield (
-            f"Warning: the chat template of {plan.model} leaves out the prompts' tool calls, so neither the policy nor "
-            "its judge sees them. Use a model whose template takes tools."
-        )
-
-
-def _loses_a_call(chat: Any, tokenizer: Any) -> bool:
-    if not (isinstance(chat, list) and any(turn.get("tool_calls") for turn in chat)):
+def _loses_a_call(chat: list[Any], tokenizer: Any) -> bool:
+    if not any(turn.get("tool_calls") for turn in chat):
         return False
     bare = [{key: value for key, value in turn.items() if key != "tool_calls"} for turn in chat]
     try:
-        return render_chat(tokenizer, chat, 0, open_turn=True) == render_chat(tokenizer, bare, 0, open_turn=True)
+        return vision.render_chat(tokenizer, chat, 0, open_turn=True) == vision.render_chat(
+            tokenizer, bare, 0, open_turn=True
+        )
     except Exception:  # a template that insists on the calls does not leave them out
         return False
 
 
 def _loses_its_thoughts(chat: list[Any], tokenizer: Any) -> bool:
-    return split_thinking(str(chat[-1]["content"]))[0] not in render_chat(tokenizer, chat, 0, open_turn=False)
+    return split_thinking(str(chat[-1]["content"]))[0] not in vision.render_chat(tokenizer, chat, 0, open_turn=False)

@@ -11,7 +11,6 @@ from rubric_rm.training.plan.settings import (
     Settings,
     count_steps,
     data_parallel_ranks,
-    resolve_settings,
     role_sizes,
     setting,
 )
@@ -30,14 +29,12 @@ _POSITIVE = (
 )
 
 
-def checked_settings(trainer: Trainer, flags: Flags) -> Settings:
-    settings = resolve_settings(trainer, flags)
+def check_flags(trainer: Trainer, flags: Flags, settings: Settings) -> None:
     _check_ranges(settings)
     if trainer == "ppo":
         _check_images(settings)
         check_layout(settings)
         _check_consistency(flags, settings)
-    return settings
 
 
 def _check_ranges(settings: Settings) -> None:
@@ -146,8 +143,9 @@ def check_batch_sizes(trainer: Trainer, settings: Settings, gpus: int) -> None:
         raise RubricRMError("Nothing would generate rollouts. Set --vllm.num_engines to 1 or more.")
 
 
-def check_batches(plan: Plan, settings: Settings, rows: int) -> Schedule:
+def check_batches(plan: Plan, rows: int) -> Schedule:
     """Refuse sizes that do not divide, and data too short for an optimizer step."""
+    settings = plan.settings
     check_batch_sizes(plan.trainer, settings, plan.hardware.gpus)
     schedule, size = count_steps(plan.trainer, settings, rows, plan.hardware.gpus), settings.train.batch_size
     if rows * (settings.rollout.n_samples_per_prompt if plan.trainer == "ppo" else 1) < size:
@@ -163,14 +161,14 @@ def check_batches(plan: Plan, settings: Settings, rows: int) -> Schedule:
     return schedule
 
 
-def rows_that_split_evenly(plan: Plan, settings: Settings, rows: int) -> int:
+def rows_that_split_evenly(plan: Plan, rows: int) -> int:
     """The most rows, up to `rows`, whose last and shorter rollout still gives each rank as many micro-batches.
 
     OpenRLHF deals that rollout out unevenly, and ranks with less to do leave the others waiting in an all-reduce.
     """
     if plan.trainer != "ppo":
         return rows
-    rollout = settings.rollout
+    settings, rollout = plan.settings, plan.settings.rollout
     last = rows % rollout.batch_size
     if settings.train.dynamic_batch_enable:
         # Any size will do, so long as each rank gets a sample.

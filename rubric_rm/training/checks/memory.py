@@ -7,55 +7,58 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from fractions import Fraction
 
 import psutil
 
+from rubric_rm.analysis.findings import Finding
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.training.checks.flags import check_batch_sizes, check_layout
 from rubric_rm.training.machine import Hardware
 from rubric_rm.training.plan.memory import GIB, Lengths, Workload, engine_gib, estimate_memory, host_gib
-from rubric_rm.training.plan.settings import gpus_needed, role_sizes, setting
+from rubric_rm.training.plan.settings import GPUS_PER_NODE, gpus_needed, scaled_layout, setting
 
 # OpenRLHF's flags with their values, and our own `gpus`.
 _Changes = dict[str, float]
 _OVERRIDE = "These are estimates: --skip-memory-check starts the run anyway."
 _USING_THE_HOST = ("ds.adam_offload", "ds.enable_sleep", "vllm.enable_sleep")
-_TIGHT, _GPUS_PER_NODE, _LORA_RANK = 0.9, 8, 32
+_TIGHT, _LORA_RANK = 0.9, 32
 
 
-def check_gpu_memory(work: Workload, hardware: Hardware, *, refuse: bool) -> Iterator[str]:
-    """Yields warnings. Without `refuse`, what does not fit is one too."""
-    card = hardware.card_gib
-    several = work.gpus > 1 and work.trainer != "ppo"
-    cards = f"{f'{work.gpus} cards' if several else 'a card'} of {card:g} GiB"
-    cards += " (assumed: --gpu-memory plans for another)" if hardware.is_assumed else ""
-    if problems := _shortfalls(work, card):
-        message = f"The run does not fit {cards}: {'; '.join(problems)}. {_remedy(work, card)}"
-        if refuse:
-            raise RubricRMError(f"{message} {_OVERRIDE}")
-        yield message
-        return
-    role, peak = max(estimate_memory(work, card).items(), key=lambda item: item[1])
-    if peak > _TIGHT * card:
-        yield f"The {role} may peak at {peak:.0f} GiB on {cards}, which leaves little for the estimate's error."
+def check_memory(
+    work: Workload, hardware: Hardware, *, refuse: bool, is_here: bool = False, roles: tuple[str, ...] = ()
+) -> Iterator[Finding]:
+    """Without `refuse`, what does not fit is a warning. `is_here` says that the GPUs are this machine's.
 
-
-def check_host_memory(work: Workload) -> Iterator[str]:
-    """For a run on this machine's GPUs."""
-    if (need := host_gib(work)) > _TIGHT * (ram := psutil.virtual_memory().total / GIB):
-        flags = [name for name in _USING_THE_HOST if setting(work.settings, name)]
-        yield (
-            f"The states that wait off the GPUs take about {need:.0f} GiB of main memory, and this machine has "
-            f"{ram:.0f}. Use a smaller model, or if the cards have room turn off --{' or --'.join(flags)}."
-        )
-
-
-def check_cpu_memory(work: Workload, *, refuse: bool, roles: tuple[str, ...] = ()) -> str | None:
-    """Refuses only for the models' states, since equal samples share much more than the estimate counts on.
-
-    Returns a warning. `roles` are those that will start, by default all.
+    `roles` are those that will start in CPU mode, by default all.
     """
     ram = psutil.virtual_memory().total / GIB
+    if work.device == "cpu":
+        yield from _check_cpu(work, ram, roles, refuse=refuse)
+        return
+    card, several = hardware.card_gib, work.gpus > 1 and work.trainer != "ppo"
+    cards = f"{f'{work.gpus} cards' if several else 'a card'} of {card:g} GiB"
+    cards += " (assumed: --gpu-memory plans for another)" if hardware.is_assumed else ""
+    role, peak = max(estimate_memory(work, card).items(), key=lambda item: item[1])
+    if problems := _shortfalls(work, card):
+        evidence = f"The run does not fit {cards}: {'; '.join(problems)}."
+        finding = Finding("does_not_fit", "warning", evidence, _remedy(work, card))
+        if refuse:
+            raise RubricRMError(f"{finding} {_OVERRIDE}")
+        yield finding
+    elif peak > _TIGHT * card:
+        evidence = f"The {role} may peak at {peak:.0f} GiB on {cards}, which leaves little for the estimate's error."
+        yield Finding("tight_fit", "warning", evidence)
+    if is_here and (need := host_gib(work)) > _TIGHT * ram:
+        flags = " or --".join(name for name in _USING_THE_HOST if setting(work.settings, name))
+        evidence = (
+            f"The states that wait off the GPUs take about {need:.0f} GiB of main memory, and there are {ram:.0f}."
+        )
+        yield Finding("host_memory", "warning", evidence, f"Use a smaller model, or if it fits turn off --{flags}.")
+
+
+def _check_cpu(work: Workload, ram: float, roles: tuple[str, ...], *, refuse: bool) -> Iterator[Finding]:
+    """Refuses only for the models' states, since equal samples share much more than the estimate counts on."""
     states, peak = (
         sum(size for role, size in estimate_memory(case, 0).items() if role in roles or not roles)
         for case in (replace(work, lengths=Lengths(1, 1)), work)
@@ -65,12 +68,9 @@ def check_cpu_memory(work: Workload, *, refuse: bool, roles: tuple[str, ...] = (
             f"In CPU mode this needs {states:.0f} GiB before the first token, and the machine has {ram:.0f}. Give "
             f"--model one of a few hundred million parameters, or plan for GPUs with --device gpu. {_OVERRIDE}"
         )
-    if peak <= ram:
-        return None
-    return (
-        f"With every sample at its longest the run may need {peak:.0f} GiB, and this machine has {ram:.0f}. Lower "
-        "--train.micro_batch_size."
-    )
+    if peak > ram:
+        evidence = f"With every sample at its longest the run may need {peak:.0f} GiB, and this machine has {ram:.0f}."
+        yield Finding("host_memory", "warning", evidence, "Lower --train.micro_batch_size.")
 
 
 def _shortfalls(work: Workload, card: float, share_of_card: float = 1) -> list[str]:
@@ -116,7 +116,7 @@ def _least_changes(work: Workload, card: float, fixed: _Changes) -> _Changes | N
                 check_layout(changed.settings)
         except RubricRMError:
             return False
-        return not _shortfalls(changed, card, _TIGHT) and changed.gpus <= max(work.gpus, _GPUS_PER_NODE)
+        return not _shortfalls(changed, card, _TIGHT) and changed.gpus <= max(work.gpus, GPUS_PER_NODE)
 
     if not fits():
         return None
@@ -168,11 +168,7 @@ def _engine_savings(work: Workload, card: float) -> list[list[_Changes]]:
 def _more_gpus(work: Workload, factor: int) -> _Changes:
     if work.trainer != "ppo":
         return {"gpus": work.gpus * factor}
-    changes: _Changes = {"vllm.num_engines": work.settings.vllm.num_engines * factor}
-    for role, size in role_sizes(work.settings).items() if factor > 1 else ():
-        per_node = math.gcd(size * factor, _GPUS_PER_NODE) if size * factor > _GPUS_PER_NODE else size * factor
-        changes |= {f"{role}.num_nodes": size * factor // per_node, f"{role}.num_gpus_per_node": per_node}
-    return changes
+    return dict(scaled_layout(work.settings, Fraction(factor)) or {}) if factor > 1 else {}
 
 
 def _changed(work: Workload, changes: _Changes) -> Workload:

@@ -3,57 +3,61 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
 import shutil
 import subprocess
 import tempfile
+import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import rubric_rm
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.progress import Progress
 from rubric_rm.rewards.files import COHORT_AGENT
-from rubric_rm.runs.flags import AGENT_FLAG, REWARD_FLAG, Device, value_of
+from rubric_rm.runs.findings import live_findings
+from rubric_rm.runs.flags import AGENT_FLAG, REWARD_FLAG, value_of
 from rubric_rm.runs.folder import LOG_FILE
 from rubric_rm.runs.history import METRICS_FILE, Metrics, read_metrics
-from rubric_rm.runs.signs import describe_gain, missing_gradient, warning_signs
 from rubric_rm.training.installation import activated_path
 from rubric_rm.training.launch.process_tree import process_tree
 from rubric_rm.training.launch.ray_head import NO_TELEMETRY, RAY_COMMAND, local_head
 from rubric_rm.training.machine import (
     AUTOSCALING_VARIABLE,
     DEVICE_VARIABLE,
-    count_gpus,
-    deepspeed_variables,
-    usable_cores,
+    first_gpus,
 )
 from rubric_rm.training.patches.sharing import NOTICE
-from rubric_rm.training.patches.table import OPTIONS_VARIABLE
+from rubric_rm.training.plan.flags import PROMPTS_FLAG
 from rubric_rm.training.plan.planning import Plan
-from rubric_rm.training.plan.settings import Settings
-
-if TYPE_CHECKING:
-    from rubric_rm.policy_rewards import PolicyRewardConfig
-
+from rubric_rm.training.plan.prompts import PROMPTS_FOLDER, write_prompts
 
 _SHELL_SAFE = re.compile(r'[\w@%+=:,./"-]', re.ASCII)
+Notify = Callable[[str], None]
+_SHARES = ("accuracy", "both_right", "format", "verdict_a", "win_rate", "tie_rate", "failure_rate", "zero_variance")
+_DIAGNOSTICS = ("kl", "entropy", "grad_norm")
+_COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_ERROR_LINE = re.compile(r"^(?:\(.*?\) |\[rank\d+\]: )?((?:[\w.]*(?:Error|Exception)\b[\w()]*): .+)", re.MULTILINE)
 
 
 @contextmanager
-def start_job(plan: Plan, workers: int, log: Path, ray_options: Sequence[str]) -> Iterator[subprocess.Popen[bytes]]:
+def start_job(plan: Plan, log: Path, ray_options: Sequence[str]) -> Iterator[subprocess.Popen[bytes]]:
     """Yield the running command. Leaving the block stops the job and all that was started for it."""
     environment = {**os.environ, **NO_TELEMETRY, DEVICE_VARIABLE: plan.device, "PYTHONUNBUFFERED": "1"}
     with ExitStack() as stack:
         if plan.trainer != "ppo":
-            environment["PATH"] = activated_path()
+            environment.update(first_gpus(plan.gpus) if plan.device == "gpu" else {}, PATH=activated_path())
             yield stack.enter_context(process_tree(plan.command, environment, log))
             return
+        if plan.has_policy_prompts:
+            folder = plan.out / PROMPTS_FOLDER
+            write_prompts(plan.flags, folder, plan.data)
+            plan = replace(plan, flags={**plan.flags, PROMPTS_FLAG: [str(folder)]})
         variables = {name: environment[name] for name in (DEVICE_VARIABLE, AUTOSCALING_VARIABLE) if name in environment}
         runtime_env: dict[str, object] = {"env_vars": variables}
         address = plan.address
@@ -61,7 +65,7 @@ def start_job(plan: Plan, workers: int, log: Path, ray_options: Sequence[str]) -
             staging = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             plan, runtime_env["working_dir"] = _stage(plan, staging), str(staging)
         else:
-            head = stack.enter_context(local_head(plan.device, workers, plan.out))
+            head = stack.enter_context(local_head(plan.device, plan.gpus, plan.out))
             address = head.dashboard_url
             environment.update(head.client_environment)
         # Ray prefers these variables to --address.
@@ -96,7 +100,7 @@ def _stage(plan: Plan, folder: Path) -> Plan:
     """Put this package and the reward file in the folder that Ray uploads and starts every worker in."""
     package = Path(rubric_rm.__file__).parent
     shutil.copytree(package, folder / package.name, ignore=shutil.ignore_patterns("__pycache__"))
-    # Workers know a shipped reward by comparing it with these. A wheel holds them inside the package.
+    # The job knows a shipped reward by comparing it with these. A wheel holds them inside the package.
     if not COHORT_AGENT.is_relative_to(package):
         shutil.copytree(COHORT_AGENT.parent, folder / COHORT_AGENT.parent.name, ignore=shutil.ignore_patterns("__*"))
     flags = dict(plan.flags)
@@ -106,51 +110,6 @@ def _stage(plan: Plan, folder: Path) -> Plan:
     return replace(plan, flags=flags)
 
 
-# OpenRLHF sets these when it is the one to call ray.init.
-_WORKER_DEFAULTS = {"TOKENIZERS_PARALLELISM": "true", "NCCL_DEBUG": "WARN", "RAY_ENABLE_ZERO_COPY_TORCH_TENSORS": "1"}
-_THREADS, _JOB_CONFIG = "OMP_NUM_THREADS", "RAY_JOB_CONFIG_JSON_ENV_VAR"
-
-
-def optimizer_variables(settings: Settings, device: Device) -> dict[str, str]:
-    """For DeepSpeed's Adam, which is compiled on first use, and runs on the host's cores if offloaded."""
-    if device == "cpu":
-        return {}
-    variables, given = deepspeed_variables(), dict(os.environ)
-    if settings.ds.adam_offload:
-        # Ray would give each rank one thread, and DeepSpeed's launcher would give each rank every core.
-        ranks = max(count_gpus(), getattr(getattr(settings, "actor", None), "num_gpus_per_node", 1))
-        variables[_THREADS] = str(max(usable_cores() // ranks, 1))
-        if _JOB_CONFIG in given and given.get(_THREADS) == "1":
-            del given[_THREADS]  # a job inherits Ray's 1 from the actor that starts it
-    return {name: given.get(name, value) for name, value in variables.items()}
-
-
-def runtime_env(settings: Settings, rewards: PolicyRewardConfig | None, device: Device) -> dict[str, Any]:
-    """What the driver hands to Ray for its workers."""
-    variables = {name: os.environ.get(name, default) for name, default in _WORKER_DEFAULTS.items()}
-    passed_on = (*NO_TELEMETRY, DEVICE_VARIABLE, OPTIONS_VARIABLE)
-    variables.update({name: os.environ[name] for name in passed_on if name in os.environ})
-    variables.update(optimizer_variables(settings, device))
-    if rewards:
-        from rubric_rm.policy_rewards.loading import job_variables
-
-        variables.update(job_variables(rewards))
-    # Ray refuses a variable that both the job and its driver set, even to the same value.
-    job = json.loads(os.environ.get(_JOB_CONFIG, "{}")).get("runtime_env", {})
-    return {
-        "env_vars": {name: value for name, value in variables.items() if name not in job.get("env_vars", {})},
-        "worker_process_setup_hook": "rubric_rm.training.patches.table.install",
-    }
-
-
-Notify = Callable[[str], None]
-
-_SHARES = ("accuracy", "both_right", "format", "verdict_a", "win_rate", "tie_rate", "failure_rate", "zero_variance")
-_DIAGNOSTICS = ("kl", "entropy", "grad_norm")
-_COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_ERROR_LINE = re.compile(r"^(?:\(.*?\) |\[rank\d+\]: )?((?:[\w.]*(?:Error|Exception)\b[\w()]*): .+)", re.MULTILINE)
-
-
 def follow(
     job: subprocess.Popen[bytes], run: Path, steps: int, progress: Progress, notify: Notify, log_start: int = 0
 ) -> int:
@@ -158,6 +117,7 @@ def follow(
     seen = {kind: read_metrics(run, kind) for kind in ("train", "eval")}
     size, stage, done = _size(run), "Starting OpenRLHF", 0
     warned: set[str] = set()
+    first: tuple[int, float] | None = None  # the step that was seen first, and when
     while True:
         with suppress(subprocess.TimeoutExpired):
             job.wait(timeout=1)
@@ -165,15 +125,16 @@ def follow(
             train, held_out = read_metrics(run), read_metrics(run, "eval")
             for record in _unseen(train, seen["train"]):
                 stage, done = "Training", record["step"]
+                first = first or (train[-1]["step"], time.monotonic())
                 if "reward" in record or done % max(steps // 10, 1) == 0:
-                    notify(f"step {done}/{steps}  {describe(record)}")
+                    notify(f"step {done}/{steps}  {describe(record)}{_time_left(*first, done, steps)}")
             for record in _unseen(held_out, seen["eval"]):
                 notify(f"step {record['step']}/{steps}  held-out {describe(record)}")
             seen = {"train": train, "eval": held_out}
-            for name, warning in warning_signs(train).items():
-                if name not in warned:
-                    warned.add(name)
-                    notify(f"Warning: {warning}")
+            for finding in live_findings(run):
+                if finding.code not in warned:
+                    warned.add(finding.code)
+                    notify(f"Warning: {finding}")
         # A worker decides on sharing before its first step.
         if "sharing" not in warned and (done > 1 or job.returncode is not None):
             warned.add("sharing")
@@ -184,12 +145,12 @@ def follow(
             return job.returncode
 
 
-def closing_lines(run: Path, *, is_judge: bool) -> list[str]:
-    """What a finished run's figures say of it, since exiting with 0 says only that it ran."""
-    history = read_metrics(run)
-    gain, no_gradient = describe_gain(run, history, is_judge=is_judge), missing_gradient(history)
-    signs = warning_signs(history) | ({"stuck": no_gradient} if no_gradient else {})
-    return [*filter(None, [gain]), *(f"Warning: {sign}" for sign in signs.values())]
+def _time_left(first_step: int, first_seen: float, done: int, steps: int) -> str:
+    """At the pace since the first step, which leaves out the start and includes evaluations and saving."""
+    if not first_step < done < steps:
+        return ""
+    minutes = math.ceil((time.monotonic() - first_seen) / (done - first_step) * (steps - done) / 60)
+    return f"  {minutes} min left" if minutes < 120 else f"  {minutes / 60:.1f} h left"
 
 
 def describe(record: Metrics) -> str:

@@ -10,36 +10,38 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from rubric_rm.clients.loading import is_url
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.progress import Progress
 from rubric_rm.formats import get_format
+from rubric_rm.policy_rewards.loading import JOB_VARIABLE, job_variables
+from rubric_rm.rewards.files import COHORT_AGENT
 from rubric_rm.runs.flags import CONSISTENCY_FLAG
-from rubric_rm.runs.history import Cohort
+from rubric_rm.runs.history import Group
 from rubric_rm.training import installation
+from rubric_rm.training.checks.data import Row, rows_of
 from rubric_rm.training.launch.advice import Pilot, assess
 from rubric_rm.training.launch.job import failure_reason
 from rubric_rm.training.launch.process_tree import process_tree
 from rubric_rm.training.launch.ray_head import NO_TELEMETRY
 from rubric_rm.training.machine import DEVICE_VARIABLE, count_gpus
 from rubric_rm.training.patches import pilot as worker
-from rubric_rm.training.patches.prompts import as_written, policy_sample
 from rubric_rm.training.patches.table import Options
 from rubric_rm.training.plan.flags import consistency_form
+from rubric_rm.training.plan.hours import Measured
 from rubric_rm.training.plan.planning import Plan
-from rubric_rm.training.plan.policy import reward_config
-from rubric_rm.training.plan.settings import Settings
+from rubric_rm.training.plan.policy import judged_reward, reward_config, users_agent
 
 # Of one card, for the model and for a local judge, which here have to share it.
 _SHARE_BESIDE_JUDGE = 0.45
 
 
-def check_pilot(plan: Plan, settings: Settings, prompts: int) -> None:
-    if prompts < 1:
-        raise RubricRMError(f"--pilot is {prompts}. Give the number of prompts to sample, such as 32.")
+def check_pilot(plan: Plan) -> None:
+    settings = plan.settings
     if plan.trainer != "ppo":
         raise RubricRMError(f"--pilot tries an RL run's reward, and {plan.recipe} is supervised. Use --dry-run.")
     if not settings.reward.remote_url:
@@ -52,19 +54,23 @@ def check_pilot(plan: Plan, settings: Settings, prompts: int) -> None:
     installation.require_training_packages(plan.device)
 
 
-def run_pilot(plan: Plan, settings: Settings, prompts: int, rows: int, progress: Progress) -> Pilot:
+def run_pilot(plan: Plan, prompts: int, rows: int, progress: Progress) -> tuple[Pilot, Measured]:
     """The prompts are drawn at random from the first `rows`, which the run will take."""
-    request = _request(plan, settings, _draw(plan, settings, prompts, rows))
+    algo, places = plan.settings.algo, random.Random(plan.settings.train.seed).sample(range(rows), min(prompts, rows))
+    wanted = set(places)
+    drawn = {place: row for place, row in enumerate(islice(rows_of(plan), max(places) + 1)) if place in wanted}
     with tempfile.TemporaryDirectory() as folder:
-        cohorts = _sample(plan, request, Path(folder), progress)
+        groups = _sample(plan, _request(plan, [drawn[place] for place in places]), Path(folder), progress)
+    tokens = [sample["tokens"] for group in groups for sample in group["samples"]]
+    measured = Measured(fmean(tokens), max(group["seconds"] for group in groups) / len(tokens))
     format = None if plan.trains_policy else plan.data.format or get_format("rubric")
-    kept = settings.algo.dynamic_filtering_range if settings.algo.dynamic_filtering_enable else None
-    return assess(cohorts, format, is_recorded=plan.data.format is not None, kept=kept)
+    kept = algo.dynamic_filtering_range if algo.dynamic_filtering_enable else None
+    return assess(groups, format, is_recorded=plan.data.format is not None, kept=kept), measured
 
 
-def _sample(plan: Plan, request: dict[str, Any], folder: Path, progress: Progress) -> list[Cohort]:
+def _sample(plan: Plan, request: dict[str, Any], folder: Path, progress: Progress) -> list[Group]:
     (folder / worker.REQUEST_FILE).write_text(json.dumps(request, default=str), encoding="utf-8")
-    results, log = folder / worker.COHORTS_FILE, folder / "pilot.log"
+    results, log = folder / worker.GROUPS_FILE, folder / "pilot.log"
     results.touch()
     with process_tree([sys.executable, "-m", worker.__name__, str(folder)], _environment(plan, folder), log) as job:
         while job.returncode is None:
@@ -74,28 +80,17 @@ def _sample(plan: Plan, request: dict[str, Any], folder: Path, progress: Progres
     if job.returncode:
         kept = shutil.copy(log, tempfile.mkdtemp(prefix="rubric-rm-"))
         raise RubricRMError(f"The pilot stopped. {failure_reason(log, 0).removeprefix('Error: ')}\nSee {kept}.")
-    return sorted(map(json.loads, results.read_bytes().splitlines()), key=lambda cohort: cohort["index"])
+    return sorted(map(json.loads, results.read_bytes().splitlines()), key=lambda group: group["index"])
 
 
-def _draw(plan: Plan, settings: Settings, prompts: int, rows: int) -> list[dict[str, Any]]:
-    places = [(part, index) for _, part in plan.data.parts for index in range(min(len(part), rows))][:rows]
-    drawn, keys = [], settings.data
-    for part, index in random.Random(settings.train.seed).sample(places, min(prompts, rows)):
-        row = part[index]
-        if plan.has_policy_prompts:
-            prompt, label = policy_sample(row, settings)
-        else:
-            prompt, label = row[keys.input_key], row[keys.label_key] if keys.label_key else ""
-        drawn.append({"prompt": prompt, "label": label, "images": as_written(row).get(keys.image_key)})
-    return drawn
-
-
-def _request(plan: Plan, settings: Settings, rows: list[dict[str, Any]]) -> dict[str, Any]:
+def _request(plan: Plan, rows: list[Row]) -> dict[str, Any]:
+    settings = plan.settings
     rollout, images = settings.rollout, settings.data.max_images_per_prompt
+    is_judged = plan.has_policy_prompts and judged_reward(plan.flags)
     return {
-        "rows": rows,
+        "rows": [{"prompt": row.values[0], "label": row.label, "images": row.images or None} for row in rows],
         "samples": rollout.n_samples_per_prompt,
-        "agent": settings.train.agent_func_path,
+        "agent": str(COHORT_AGENT) if is_judged else settings.train.agent_func_path,
         "reward": settings.reward.remote_url,
         "chat_template": settings.data.apply_chat_template,
         "input_template": settings.data.input_template,
@@ -127,9 +122,11 @@ def _environment(plan: Plan, folder: Path) -> dict[str, str]:
         variables["CUDA_VISIBLE_DEVICES"] = ""
     # A verifier keeps its samples in the run's folder, which a pilot must leave unused.
     if config := reward_config({**plan.flags, "verbose_directory": [str(folder)]}):
-        if not (on_cpu or is_url(str(config.judge))):
+        if plan.settings.judge_gpus and not on_cpu:
             share = {"gpu_memory_utilization": _SHARE_BESIDE_JUDGE}
             config = config.model_copy(update={"engine_args": config.engine_args | share})
         (folder / "judge.json").write_text(config.model_dump_json(exclude_unset=True), encoding="utf-8")
         variables |= {"RUBRIC_RM_CONFIG": str(folder / "judge.json"), "RUBRIC_RM_JUDGE": str(config.judge)}
+        variables |= job_variables(config, judged_reward(plan.flags) or "group", users_agent(plan.flags))
+        del variables[JOB_VARIABLE]  # which would have the judge looked for in a job's pool
     return variables

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from rubric_rm.clients.local.decoding import DecodingParams, Generation, ImageDecoder, decode, decoder_for
+from rubric_rm.clients.local.decoding import DecodingParams, Generation, decode, decoder_for
 from rubric_rm.clients.local.shared_prefix import can_share_prefixes, pack_weights
 from rubric_rm.core.pair import IMAGE_MARKER
 from rubric_rm.training.patches.cpu import WeightGroup
@@ -126,7 +126,7 @@ class CpuEngine:
             groups[(request.generation.prompt, pictures) if sees_images else None].append(request)
         for group in groups.values():
             inputs = self._image_inputs(group[0].images)
-            decoder = ImageDecoder(self._model, inputs) if sees_images else decoder_for(self._model)
+            decoder = decoder_for(self._model, inputs)
             list(decode(decoder, [request.generation for request in group], self._end_tokens))
 
     def _image_inputs(self, images: tuple[Any, ...]) -> dict[str, Any]:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import functools
+import json
 import os
 import pickle
 import sys
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
+
+from rubric_rm.training.patches.table import current_options
 
 
 def create_and_watch(create: Callable[..., Any], _: None, args: Any, kwargs: Any) -> Any:
@@ -50,6 +54,24 @@ class _LoadedOnce:
 @functools.lru_cache(maxsize=1)
 def _load(pickled: bytes) -> Any:
     return pickle.loads(pickled)
+
+
+def load_samples(_: Callable[..., Any], __: None, args: Any, kwargs: Any) -> Any:
+    """`datasets` gives each column one type, so "2021-03-11" would become a timestamp, and 1 beside 2.5 a float."""
+    import datasets
+
+    file = Path(current_options().policy_prompts, kwargs["data_files"])
+    return datasets.Dataset.from_dict({"sample": file.read_text(encoding="utf-8").splitlines()})
+
+
+def unpack_samples(init: Callable[..., Any], dataset: Any, args: Any, kwargs: Any) -> None:
+    rows, tokenizer, strategy, *rest = args
+    keys, samples = strategy.args.data, [json.loads(line) for line in rows["sample"]]
+    named = [
+        {**s, keys.label_key: None, keys.image_key: s["images"] or None, keys.input_key: s["prompt"]} for s in samples
+    ]
+    init(named, tokenizer, strategy, *rest, **kwargs)
+    dataset.labels = [sample["label"] for sample in samples]  # there may be a rubric where no label is named
 
 
 def without_shuffling(setup: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:

@@ -14,10 +14,11 @@ from transformers import AutoConfig, AutoModel, PreTrainedConfig
 from transformers.utils import cached_file
 
 from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.folders import check_version
 from rubric_rm.vision import merge_image_inputs, with_token_types
 
 HEAD_FILE = "value_head.safetensors"
-_VERSION = "1"
+_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -93,13 +94,12 @@ class ImageCritic(torch.nn.Module):  # type: ignore[misc]
         weights = dict(state_dict or self.state_dict())
         head = {"weight": weights.pop("score.weight").contiguous()}
         self.backbone.save_pretrained(folder, state_dict={k.removeprefix("backbone."): v for k, v in weights.items()})
-        save_file(head, Path(folder, HEAD_FILE), metadata={"version": _VERSION})
+        save_file(head, Path(folder, HEAD_FILE), metadata={"version": str(_VERSION)})
 
 
 def _read_head(path: str) -> dict[str, torch.Tensor]:
     with safe_open(path, "pt") as file:
-        if (file.metadata() or {}).get("version", _VERSION) != _VERSION:
-            raise RubricRMError(f"{path} was written by a newer rubric-rm. Upgrade rubric-rm to read it.")
+        check_version(path, int((file.metadata() or {}).get("version", _VERSION)), _VERSION)
     return dict(load_file(path))
 
 

@@ -9,14 +9,16 @@ import asyncio
 import json
 import runpy
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
 from rubric_rm.core.errors import exit_on_error
+from rubric_rm.policy_rewards.base import split_judged
 from rubric_rm.training.patches import table
 from rubric_rm.training.patches.rewards import as_number
 
-REQUEST_FILE, COHORTS_FILE = "request.json", "cohorts.jsonl"
+REQUEST_FILE, GROUPS_FILE = "request.json", "groups.jsonl"
 
 
 class _Engine:
@@ -53,8 +55,9 @@ async def _roll_out(folder: Path) -> None:
     executor = runpy.run_path(agent)["AgentExecutor"]() if agent else SingleTurnAgentExecutor(request["reward"])
     tokenizer = get_tokenizer(arguments["model"], None, "left")
     engine, template = _Engine(arguments, tokenizer), request["chat_template"] and tokenizer.apply_chat_template
+    started = time.monotonic()
 
-    async def cohort(index: int, row: dict[str, Any]) -> None:
+    async def group(index: int, row: dict[str, Any]) -> None:
         prompt, label = preprocess_data(row, request["input_template"], "prompt", "label", template)
         call = {
             "prompt": prompt,
@@ -67,11 +70,12 @@ async def _roll_out(folder: Path) -> None:
         }
         outputs = await asyncio.gather(*(executor.execute(**call) for _ in range(request["samples"])))
         record = {"index": index, "samples": [_sample(output, tokenizer) for output in outputs]}
-        with (folder / COHORTS_FILE).open("a", encoding="utf-8") as file:
+        record["seconds"] = time.monotonic() - started
+        with (folder / GROUPS_FILE).open("a", encoding="utf-8") as file:
             print(json.dumps(record), file=file)
 
     try:
-        await asyncio.gather(*(cohort(index, row) for index, row in enumerate(request["rows"])))
+        await asyncio.gather(*(group(index, row) for index, row in enumerate(request["rows"])))
     finally:
         if hasattr(engine.llm, "shutdown"):
             engine.llm.shutdown()
@@ -81,7 +85,7 @@ def _sample(output: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
     tokens = [token for start, end in output["action_ranges"] for token in output["observation_tokens"][start:end]]
     return {
         "prompt": output["prompt"],
-        "label": output["label"],
+        "label": split_judged(output["label"])[0],
         "completion": tokenizer.decode(tokens, skip_special_tokens=False),
         "tokens": len(tokens),
         "truncated": bool(output.get("truncated")),

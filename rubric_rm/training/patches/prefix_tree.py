@@ -18,8 +18,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from rubric_rm.clients.local.shared_prefix import common_length, has_plain_attention
-from rubric_rm.training.patches.sharing import LOGITS_AT_ONCE
+from rubric_rm.training.patches import LOGITS_AT_ONCE
 
 # The mean difference in log-probability that rounding explains. Attending to the wrong tokens gives about 1.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.1}
@@ -54,7 +53,7 @@ class PrefixTree:
         # Sorted, no earlier row begins with more of the same tokens than the one just before.
         order = sorted(range(len(rows)), key=rows.__getitem__)
         for previous, row in zip([None, *order], order, strict=False):
-            known, end = 0 if previous is None else common_length(rows[previous], rows[row]), ends[row]
+            known, end = 0 if previous is None else _common_length(rows[previous], rows[row]), ends[row]
             nodes[row, :known] = nodes[previous or 0, :known]
             if known < end:
                 nodes[row, known:end] = torch.arange(len(tokens), len(tokens) + end - known)
@@ -80,6 +79,11 @@ class PrefixTree:
             for q, k, v in zip(queries, keys, values, strict=True)
         ]
         return torch.cat([branch.transpose(1, 2) for branch in mixed], 1)
+
+
+def _common_length(one: list[int], other: list[int]) -> int:
+    differences = (place for place, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differences, min(len(one), len(other)))
 
 
 def score_tokens(
@@ -209,6 +213,8 @@ def _has_dropout(actor: Any) -> bool:
 
 
 def _unsupported(actor: Any) -> str | None:
+    from rubric_rm.clients.local.shared_prefix import has_plain_attention
+
     config = _transformer(actor).config
     if getattr(actor, "is_vlm", False):
         return "the model takes images"

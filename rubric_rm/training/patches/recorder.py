@@ -15,6 +15,7 @@ from typing import Any
 
 from rubric_rm.formats import Format, get_format
 from rubric_rm.formats.registry import read_format, write_format
+from rubric_rm.policy_rewards.base import split_judged
 from rubric_rm.runs import history
 from rubric_rm.training.patches.table import current_options
 
@@ -27,11 +28,12 @@ _EXPORT = re.compile(r"(best_)?global_step(\d+)_hf")
 def _after_step(step: _Call, trainer: Any, args: Any, kwargs: Any) -> Any:
     run = _run()
     format = None if current_options().policy else read_format(run) or get_format("rubric")
-    cohorts = _cohorts(args[0], trainer.tokenizer, trainer.args.rollout.n_samples_per_prompt, format)
+    groups = _groups(args[0], trainer.tokenizer, trainer.args.rollout.n_samples_per_prompt, format)
     status, number = step(*args, **kwargs)
-    summary = history.summarise(cohorts)
+    summary = history.summarise(groups)
     status["zero_variance_groups"] = summary["zero_variance"]  # for wandb and TensorBoard, which skip a None
-    history.save_rollouts(run, number, cohorts)
+    if current_options().is_verbose:
+        history.save_rollouts(run, number, groups)
     figures = {
         "entropy": _entropy(args[0]),
         # Without a reference model OpenRLHF logs a KL of 0, which it has not measured.
@@ -87,18 +89,21 @@ def after_save(save: _Call, strategy: Any, args: Any, kwargs: Any) -> Any:
         saved, ckpt = Path(args[2]), strategy.args.ckpt
         if format := read_format(_run()):
             write_format(format, saved)
-        if saved.parent == Path(ckpt.path):
+        if saved.parent == Path(ckpt.path) and current_options().is_verbose:
             rotate_exports(saved, ckpt.max_num)
     return result
 
 
 def _run() -> Path:
-    return Path(current_options().run_folder)
+    # A job without a run folder records in a temporary one, which its driver has made on one node only.
+    (folder := Path(current_options().run_folder)).mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 async def ask_for_logprobs(execute: _Call, _: Any, args: Any, kwargs: Any) -> Any:
     # The loss reads them only with importance-sampling correction, which asks for them itself.
-    inspect.signature(execute).bind(*args, **kwargs).arguments["sampling_params"].logprobs = 1
+    if current_options().is_verbose:
+        inspect.signature(execute).bind(*args, **kwargs).arguments["sampling_params"].logprobs = 1
     return await execute(*args, **kwargs)
 
 
@@ -110,12 +115,12 @@ def _entropy(samples: list[Any]) -> float | None:
     return surprise / max(sum(int(sample.action_mask.sum()) for sample in samples), 1)
 
 
-def _cohorts(samples: list[Any], tokenizer: Any, size: int, format: Format | None) -> list[dict[str, Any]]:
+def _groups(samples: list[Any], tokenizer: Any, size: int, format: Format | None) -> list[dict[str, Any]]:
     """OpenRLHF keeps a prompt's samples next to each other, and groups them by position as this does."""
     return [
         {
             "prompt": samples[start].prompts[0],
-            "label": samples[start].labels[0],
+            "label": split_judged(samples[start].labels[0])[0],
             "samples": [_sample(sample, tokenizer, format) for sample in samples[start : start + size]],
         }
         for start in range(0, len(samples), size)
@@ -126,6 +131,7 @@ def _sample(sample: Any, tokenizer: Any, format: Format | None) -> dict[str, Any
     tokens = sample.sequences[0, 1:][sample.action_mask[0].bool()].tolist()
     completion = tokenizer.decode(tokens, skip_special_tokens=False)
     judgment = format.parse(completion, sample.prompts[0]) if format else None
+    judged = split_judged(sample.labels[0])[1]
     return {
         "completion": completion,
         "tokens": len(tokens),
@@ -133,6 +139,7 @@ def _sample(sample: Any, tokenizer: Any, format: Format | None) -> dict[str, Any
         **({"verdict": judgment.verdict, "flaw": judgment.flaw, "rubric": judgment.rubric} if judgment else {}),
         "reward": None if sample.rewards is None else sample.rewards.item(),
         "logs": {key: float(value.item()) for key, value in sample.info.items() if value.numel() == 1},
+        **({"judged": judged} if judged else {}),
     }
 
 

@@ -19,10 +19,6 @@ from rubric_rm.training.patches.table import current_options
 
 # Begins each line that a worker prints about sharing, so that `rubric-rm train` can pass it on from the log.
 NOTICE = "Prompts are not shared: "
-# The shared pass holds this many logits at a time, which is 1 GiB in float32.
-LOGITS_AT_ONCE = 2**28
-
-
 _Call = Callable[..., Any]
 
 

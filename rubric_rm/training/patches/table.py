@@ -29,18 +29,19 @@ OPTIONS_VARIABLE = "RUBRIC_RM_PATCHES"
 class Options:
     """Which patches a run needs. The driver decides, and its workers learn it from their environment.
 
-    All but the last three turn on the group of their name in `table.yaml`.
+    All but the last four turn on the group of their name in `table.yaml`.
     """
 
     cpu: bool = False
-    run_folder: str = ""  # where metrics and rollouts are recorded
+    run_folder: str = ""  # where metrics are recorded
     guard_rewards: bool = False
-    policy_prompts: bool = False
+    policy_prompts: str = ""  # the folder that holds them
     consistency: str = ""  # hard or soft
     share_prompts: bool = False
     images: int = 0  # the most in one prompt
     keep_order: bool = False
     under_ray: bool = False
+    is_verbose: bool = False  # the run folder is kept, with its rollouts
     policy: bool = False  # the samples are a policy's, and hold no judgment to record
     freeze_vision: bool = False  # in the critic, as in the actor
     cpu_autocast: bool = False  # the shared pass multiplies in bf16

@@ -27,7 +27,7 @@ cpu:
     torch.distributed.rendezvous:_create_c10d_store:
       [cpu.store_on_own_address, The store listens on every interface., torch binds the address that it is given.]
 run_folder:
-  applies: with --verbose_training, which `train` always adds
+  applies: in every run
   retired_by: OpenRLHF's trainers take callbacks for steps, evaluations and saves.
   patches:
     openrlhf.trainer.ppo_trainer:BasePPOTrainer.__init__:
@@ -57,10 +57,11 @@ guard_rewards:
       [rewards.stop_without_reward, A missing reward would end the run a step later with another message.]
 policy_prompts:
   applies: for a policy under Ray
-  retired_by: OpenRLHF reads nested fields, and keeps a file's labels as they are written.
+  retired_by: OpenRLHF takes any JSON value as a label.
   patches:
-    openrlhf.datasets.utils:load_dataset: [prompts.load_as_written, It turns references into dates and floats.]
-    openrlhf.datasets.prompts_dataset:PromptDataset.__init__: [prompts.pick_fields, It finds only top-level columns.]
+    openrlhf.datasets.utils:load_dataset: [driver.load_samples, It turns references into dates and floats.]
+    openrlhf.datasets.prompts_dataset:PromptDataset.__init__:
+      [driver.unpack_samples, Its rows are those samples as JSON.]
 consistency:
   applies: with --position_consistency
   retired_by: OpenRLHF lets an agent see all of a prompt's samples together.

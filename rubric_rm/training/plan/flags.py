@@ -103,6 +103,8 @@ INTERVAL_FLAGS, AUTO = ("ckpt.save_steps", "eval.steps"), "auto"
 _UNSCALED_INTERVAL = "10"
 # Ours. In CPU mode the shared pass multiplies in bf16, where the CPU has instructions for it.
 AUTOCAST_FLAG = "cpu_autocast"
+# Ours, from `train` to its job: the folder in which a policy's prompts lie ready.
+PROMPTS_FLAG = "prompts_folder"
 _WANDB_KEY = re.compile(r"[\w-]{32,}")
 
 
@@ -144,7 +146,7 @@ def merge(*layers: Flags) -> Flags:
 
 def for_openrlhf(trainer: Trainer, flags: Flags) -> Flags:
     """`flags` without those that are ours."""
-    for_ppo = (POLICY_FLAG, CONSISTENCY_FLAG, IMAGES_FLAG, *filter(is_judge_flag, flags))
+    for_ppo = (POLICY_FLAG, CONSISTENCY_FLAG, IMAGES_FLAG, PROMPTS_FLAG, *filter(is_judge_flag, flags))
     ours = {*RECORDING_FLAGS, SHARING_FLAG, KEEP_ORDER_FLAG, AUTOCAST_FLAG, *(for_ppo if trainer == "ppo" else ())}
     unscaled = {name: [_UNSCALED_INTERVAL] for name in INTERVAL_FLAGS if flags.get(name) == [AUTO]}
     return {name: values for name, values in (flags | unscaled).items() if name not in ours}

@@ -11,13 +11,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from rubric_rm.runs.flags import Device, Trainer
-from rubric_rm.training.patches.sharing import LOGITS_AT_ONCE
+from rubric_rm.training.patches import LOGITS_AT_ONCE
 from rubric_rm.training.plan.model import ModelShape
 from rubric_rm.training.plan.settings import Settings, role_sizes
 
 # DeepSpeed's defaults, in parameters: the gradient bucket, and what ZeRO-3 gathers or steps at a time.
 _BUCKET, _WINDOW = 5e8, 1e9
 _NF4_BYTES = 0.55
+GIB = 2**30
+# A process's CUDA context and NCCL buffers, and what vLLM takes for its activations and CUDA graphs.
+_PROCESS, _ENGINE = 1.5 * GIB, 2.5 * GIB
+_CPU_ENGINE_TOKENS = 32_768
 
 
 @dataclass(frozen=True)
@@ -136,12 +140,6 @@ def engine_bytes(model: ModelShape, cached_tokens: int, width: int) -> float:
     return width * (model.parameters + cached_tokens * model.layers * 2 * model.kv_heads * model.head_dim)
 
 
-GIB = 2**30
-# A process's CUDA context and NCCL buffers, and what vLLM takes for its activations and CUDA graphs.
-_PROCESS, _ENGINE = 1.5 * GIB, 2.5 * GIB
-_CPU_ENGINE_TOKENS = 32_768
-
-
 @dataclass(frozen=True)
 class Lengths:
     """In tokens: the longest sample with its output, and the longest output."""
@@ -173,6 +171,13 @@ class Workload:
     gpus: int = 1
     share_prompts: bool = False
     others: Mapping[str, ModelShape] = field(default_factory=dict)
+
+    @property
+    def shares(self) -> bool:
+        """Whether prompts will be shared, as far as the flags and the model's config say."""
+        ds = self.settings.ds
+        is_plain = ds.ring_attn_size * ds.tensor_parallel_size == 1 and not (ds.lora.rank and ds.lora.dropout)
+        return self.share_prompts and self.model.shareable and is_plain and ds.attn_implementation != "eager"
 
 
 def estimate_memory(work: Workload, card_gib: float) -> dict[str, float]:
@@ -219,6 +224,20 @@ def host_gib(work: Workload) -> float:
     # Each sleeping engine keeps its own copy of the weights.
     engines = vllm.num_engines / settings.actor.num_nodes if vllm.enable_sleep else 0
     return _gib(states + engines * engine_bytes(work.model, 0, 2))
+
+
+def disk_gib(work: Workload, checkpoints: int, *, keeps_best: bool) -> float:
+    """The most that checkpoints and models take at one time."""
+    ckpt, total = work.settings.ckpt, 0.0
+    kept = min(checkpoints, ckpt.max_num) + (keeps_best and ckpt.best_metric_key != "none")
+    for role in {"actor", "critic"} & set(role_sizes(work.settings) if work.trainer == "ppo" else ["actor"]):
+        own = _footprint(work, role, 1)
+        # ZeRO-3 rebuilds the weights that it trains from their float32 copy.
+        weights = own.model.parameters - (own.trainable if work.settings.ds.zero_stage == 3 else 0)
+        total += 0 if ckpt.disable_ds else kept * (own.width * weights + own.optimizer_width * own.trainable)
+        exported = own.trainable if work.settings.ds.lora.rank else own.model.parameters
+        total += (1 + kept * ckpt.save_hf) * own.width * exported if role == "actor" else 0
+    return round(total / GIB, 3)
 
 
 def engine_gib(model: ModelShape, max_len: int, tensor_parallel_size: int) -> float:
@@ -281,17 +300,11 @@ def _lengths(work: Workload) -> Lengths:
     )
 
 
-def _shares(work: Workload) -> bool:
-    ds = work.settings.ds
-    is_plain = ds.ring_attn_size * ds.tensor_parallel_size == 1 and not (ds.lora.rank and ds.lora.dropout)
-    return work.share_prompts and work.model.shareable and is_plain and ds.attn_implementation != "eager"
-
-
 def _micro_batch(work: Workload, rows: int) -> MicroBatch:
     """Every row is the longest, as a prompt's samples can be. Shared rows have their prompt in common, and no more."""
     lengths = _lengths(work)
     tokens = rows * lengths.sample / work.settings.ds.ring_attn_size
-    if not _shares(work):
+    if not work.shares:
         return MicroBatch(tokens, tokens, tokens, lengths.sample)
     group = work.settings.rollout.n_samples_per_prompt if work.trainer == "ppo" else 1
     # A micro-batch that does not line up with the groups reaches into one more.
@@ -304,13 +317,13 @@ def _dynamic_batch(work: Workload, limit: int, samples: int) -> MicroBatch:
     """A sample that is over the limit gets a batch of its own. Shared samples each attend to their whole prompt."""
     longest = _lengths(work).sample
     tokens = max(min(limit, samples * longest), longest / work.settings.ds.ring_attn_size)
-    keys = min(tokens * work.settings.rollout.n_samples_per_prompt, samples * longest) if _shares(work) else tokens
-    return MicroBatch(tokens, tokens, keys, longest, _shares(work))
+    keys = min(tokens * work.settings.rollout.n_samples_per_prompt, samples * longest) if work.shares else tokens
+    return MicroBatch(tokens, tokens, keys, longest, work.shares)
 
 
 def _self_check(work: Workload, own: Footprint) -> float:
     """Before prompts are shared, two rows are read plainly."""
-    return own.forward(_micro_batch(replace(work, share_prompts=False), 2)) if _shares(work) else 0
+    return own.forward(_micro_batch(replace(work, share_prompts=False), 2)) if work.shares else 0
 
 
 def _gib(size: float) -> float:

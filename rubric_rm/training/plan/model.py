@@ -53,6 +53,12 @@ class ModelShape:
         text = self.counted_parameters or self.layers * (attention + mlp) + self.embedding_parameters
         return text + self.vision_parameters
 
+    @property
+    def active_parameters(self) -> int:
+        """Those that a token passes through."""
+        idle = (3 if self.gated else 2) * self.hidden * self.intermediate * max(self.experts - self.active_experts, 0)
+        return max(self.parameters - self.layers * idle, self.embedding_parameters)
+
     def lora_parameters(self, rank: int) -> int:
         """With an adapter on every linear layer, which is OpenRLHF's default."""
         attention = 4 * self.hidden + 2 * self.head_dim * (self.heads + self.kv_heads)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import socket
 import sys
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
 
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.formats.builtin.rubric import SharedRubricFormat
-from rubric_rm.readers.sources import output_rows
 from rubric_rm.rewards.files import shipped_reward_files
 from rubric_rm.runs.flags import (
     AGENT_FLAG,
@@ -26,14 +26,16 @@ from rubric_rm.runs.flags import (
     trains_policy,
     value_of,
 )
-from rubric_rm.runs.folder import CHECKPOINTS_FOLDER, MODEL_FOLDER
+from rubric_rm.runs.folder import CHECKPOINTS_FOLDER, MODEL_FOLDER, earlier_run
 from rubric_rm.training.machine import Hardware, choose_device, cluster_address, is_remote
-from rubric_rm.training.plan.dataset import TrainingData, open_data
+from rubric_rm.training.plan.dataset import TrainingData, open_data, source_names
 from rubric_rm.training.plan.flags import fit_to_cpu, merge, shares_prompts, to_arguments, yielding_to_config
 from rubric_rm.training.plan.model import without_leaky_packing
-from rubric_rm.training.plan.policy import check_reward_urls, dropped_settings, found_fields, with_cohort_agent
+from rubric_rm.training.plan.policy import check_reward_urls, dropped_settings, reward_config, with_cohort_agent
 from rubric_rm.training.plan.recipe import Recipe, fitted
+from rubric_rm.training.plan.settings import Settings, check_gpus, gpus_needed, resolve_settings, scaled_layout
 
+_TEMPLATED: Flags = {"data.apply_chat_template": []}
 _COLUMNS: dict[Trainer, Flags] = {
     "ppo": {"data.input_key": ["context_messages"], "data.label_key": ["winner"]},
     "sft": {"data.input_key": ["context_messages"], "data.output_key": ["target"]},
@@ -69,6 +71,15 @@ class Plan:
     # What the plan decided that the user did not say.
     notices: tuple[str, ...] = ()
     hardware: Hardware = field(default_factory=Hardware)
+
+    @cached_property
+    def settings(self) -> Settings:
+        return resolve_settings(self.trainer, self.flags)
+
+    @property
+    def gpus(self) -> int:
+        """Real ones, or under Ray in CPU mode logical ones."""
+        return sum(gpus_needed(self.settings).values()) if self.trainer == "ppo" else self.hardware.gpus
 
     @cached_property
     def port(self) -> int:
@@ -121,13 +132,18 @@ def make_plan(recipe: Recipe, overrides: Flags, out: Path, device: str | None, a
         if not value_of(asked, flag):
             raise RubricRMError(f"The recipe {recipe.name} needs {option}.")
     split = value_of(asked, "data.prompt_split") or value_of(asked, "data.dataset_split") or "train"
-    has_prompts = trainer == "ppo" and trains_policy(trainer, merge(asked))
-    if has_prompts:  # the folder that `rubrics` writes stands for its rows
-        names = asked[DATA_FLAG[trainer]][0].split(",")
-        files = ",".join(str(output_rows(Path(name).expanduser()) or name) for name in names)
-        overrides, asked = ({**flags, DATA_FLAG[trainer]: [files]} for flags in (overrides, asked))
-    data = open_data(asked[DATA_FLAG[trainer]][0], split, as_written=has_prompts)
-    found = found_fields(data, recipe_flags, overrides) if has_prompts else {}
+    sources, has_prompts = asked[DATA_FLAG[trainer]][0], trainer == "ppo" and trains_policy(trainer, merge(asked))
+    if has_prompts:
+        from rubric_rm.readers.sources import output_rows
+        from rubric_rm.training.plan import prompts
+
+        # The folder that `rubrics` writes stands for its rows.
+        files = ",".join(str(output_rows(Path(name).expanduser()) or name) for name in source_names(sources))
+        overrides = {**overrides, DATA_FLAG[trainer]: [files]}
+        found = prompts.found_fields(merge(recipe_flags), overrides)
+        data = prompts.open_prompts(merge(_TEMPLATED, recipe_flags, found, overrides), files, split)
+    else:
+        data, found = open_data(sources, split), {}
     notices = [f"Reading the data with --{flag} {name}." for flag, (name,) in found.items()]
     notices += dropped_settings(recipe.flags_for(chosen), overrides)
     layout = {
@@ -141,7 +157,7 @@ def make_plan(recipe: Recipe, overrides: Flags, out: Path, device: str | None, a
     flags.update(verbose_training=[], verbose_directory=[str(out)])
     check_reward_urls(flags)
     shares_prompts(trainer, flags, chosen)  # refuses a bad value before anything starts
-    if trainer == "ppo" and trains_policy(trainer, flags):
+    if has_prompts:
         flags = with_cohort_agent(flags)
     if chosen == "cpu":
         flags = fit_to_cpu(trainer, flags)
@@ -149,23 +165,41 @@ def make_plan(recipe: Recipe, overrides: Flags, out: Path, device: str | None, a
     return Plan(recipe.name, trainer, _with_absolute_paths(flags), chosen, data, out, address, tuple(notices))
 
 
+def resized(plan: Plan, gpus: int, given: Flags, notify: Callable[[str], None]) -> Plan:
+    """Give each role of an RL run its share of `gpus`. Batch sizes stay, so the same is learned.
+
+    A layout that the user has `given`, or that a checkpoint was saved on, is only held against that number.
+    """
+    factor, config = Fraction(gpus, plan.gpus), reward_config(plan.flags)
+    layout = scaled_layout(plan.settings, factor) or {}
+    if layout and config and plan.settings.judge_gpus:
+        replicas = config.replicas * factor
+        layout = layout | {"judge.replicas": int(replicas)} if replicas.denominator == 1 else {}
+    if factor != 1 and not (given.keys() & layout or earlier_run(plan.out)):
+        plan = replace(plan, flags=plan.flags | {name: [str(size)] for name, size in layout.items()})
+    check_gpus(plan.settings, gpus, "--gpus", plan.device)
+    if plan.gpus < gpus:
+        notify(f"The run keeps its layout, and takes {plan.gpus} of the {gpus} GPUs.")
+    return plan
+
+
 def _implied(trainer: Trainer, data: TrainingData, asked: Flags) -> Flags:
-    flags = {**_COLUMNS[trainer], "data.apply_chat_template": []}
+    flags = {**_COLUMNS[trainer], **_TEMPLATED}
     most_images = max(data.image_counts(value_of(asked, "data.image_key") or "images"))
     if trainer != "ppo" and most_images:
         raise RubricRMError(
             f"OpenRLHF's {MODULES[trainer]} takes no images, and would train blind. Use multimodal_grpo or "
             "multimodal_ppo, from a model that can already write the format."
         )
-    if trainer == "sft" and isinstance(data.format, SharedRubricFormat):
+    if trainer == "sft" and data.format and data.format.writes_rubric_first:
         # Both of the judge's turns are trained.
-        return {"data.input_key": ["transcript"], "data.multiturn": [], "data.apply_chat_template": []}
+        return {"data.input_key": ["transcript"], "data.multiturn": [], **_TEMPLATED}
     if trainer != "ppo":
         return flags
     images = {IMAGES_FLAG: [str(most_images)]} if most_images else {}
     if trains_policy(trainer, asked):
-        # No held-out split either: rewards within a cohort have the same mean however good the policy is.
-        return {"data.input_key": ["prompt"], "data.apply_chat_template": [], **images}
+        # No held-out split either: rewards within a group have the same mean however good the policy is.
+        return {"data.input_key": ["prompt"], **_TEMPLATED, **images}
     flags[REWARD_FLAG] = [data.format.reward if data.format else "flexible"]
     if data.held_out and value_of(asked, "eval.steps") not in (None, "-1"):
         flags.update({"eval.dataset": asked[DATA_FLAG[trainer]], "eval.split": [data.held_out]})

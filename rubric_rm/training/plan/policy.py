@@ -1,7 +1,8 @@
-"""The flags of a run that trains a policy against a judge."""
+"""The flags of a run that trains a policy against a judge: which reward pays, and how it is set up."""
 
 from __future__ import annotations
 
+import filecmp
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,51 +11,56 @@ from urllib.parse import urlsplit
 
 from rubric_rm.clients.loading import is_url
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.rubric import RUBRIC_COLUMNS
-from rubric_rm.rewards.files import COHORT_AGENT
+from rubric_rm.rewards.files import COHORT_AGENT, policy_reward_files, shipped_name, shipped_reward_files
 from rubric_rm.runs.flags import AGENT_FLAG, REWARD_FLAG, Flags, is_judge_flag, value_of
-from rubric_rm.training.patches.prompts import GYM_PROMPT, reward_name
-from rubric_rm.training.plan.dataset import TrainingData
 from rubric_rm.training.plan.flags import yielding_to_config
 
 if TYPE_CHECKING:
     from rubric_rm.policy_rewards import PolicyRewardConfig
 
 _SAMPLES_FOLDER = "verifier"
-# Our own name for each field, then verl's and NeMo Gym's.
-_PROMPT_FIELDS = ("prompt", GYM_PROMPT)
-_REFERENCE_FIELDS = ("reference", "reward_model.ground_truth", "expected_answer")
-_LABEL_FIELDS: dict[str, tuple[str, ...]] = {"verifier": _REFERENCE_FIELDS, "criteria": RUBRIC_COLUMNS}
 _HOST = re.compile(r"[\w-]+(?:\.[\w-]+)*\.?|[\da-f:.]+")
 
 
-def with_cohort_agent(flags: Flags) -> Flags:
-    """A policy run that names no reward gets cohort comparison."""
+def _shipped(reward: str | None) -> str | None:
+    """Which shipped reward this is: by its name, its path or, for a copy such as a cluster is sent, its content."""
+    if (name := shipped_name(reward)) or not (reward and reward.endswith(".py") and Path(reward).is_file()):
+        return name
+    files = {**shipped_reward_files(), "cohort": COHORT_AGENT}
+    return next((name for name, file in files.items() if filecmp.cmp(file, reward, shallow=False)), None)
+
+
+def users_agent(flags: Flags) -> str | None:
     agent = value_of(flags, AGENT_FLAG)
-    if agent and not reward_name(agent) and (REWARD_FLAG in flags or any(map(is_judge_flag, flags))):
-        raise RubricRMError(
-            f"OpenRLHF takes an agent's own rewards, so with --{AGENT_FLAG} the judge would never be asked. Drop the "
-            f"agent, or drop --judge and --{REWARD_FLAG} and let the agent give the rewards."
-        )
-    return flags if REWARD_FLAG in flags or AGENT_FLAG in flags else {**flags, AGENT_FLAG: [str(COHORT_AGENT)]}
+    return None if _shipped(agent) else agent
+
+
+def reward_name(flags: Flags) -> str | None:
+    """The shipped reward that pays a policy. A judge compares each group's samples where no other is named."""
+    if REWARD_FLAG in flags and not _shipped(value_of(flags, AGENT_FLAG)):
+        return _shipped(value_of(flags, REWARD_FLAG))
+    return None if users_agent(flags) and not any(map(is_judge_flag, flags)) else "cohort"
+
+
+def judged_reward(flags: Flags) -> str | None:
+    """`reward_name`, if that reward asks a judge. All of those are paid through our agent, which sees whole groups."""
+    return name if (name := reward_name(flags)) in (*policy_reward_files(), "cohort") else None
 
 
 def trains_writer(flags: Flags) -> bool:
     """Such a run has a judge as a policy's has, but its model is later asked in the format of its data."""
-    return reward_name(value_of(flags, REWARD_FLAG)) == "writer"
+    return reward_name(flags) == "writer"
 
 
-def found_fields(data: TrainingData, recipe: Flags, given: Flags) -> Flags:
-    """Where the data keeps its prompts and references, if that is not where we would and no flag says."""
-    asked, found = {"data.input_key": [_PROMPT_FIELDS[0]], **recipe, **given}, {}
-    reward = reward_name(value_of(asked, REWARD_FLAG))
-    references = _LABEL_FIELDS.get(reward or "", _REFERENCE_FIELDS if "data.label_key" in recipe else ())
-    for flag, names in (("data.input_key", _PROMPT_FIELDS), ("data.label_key", references)):
-        # A recipe that names a column of its own means that one.
-        may_differ = flag not in given and value_of(recipe, flag) in (None, *names[:1])
-        if may_differ and (name := next(filter(data.has_field, names), None)) and name != value_of(asked, flag):
-            found[flag] = [name]
-    return found
+def with_cohort_agent(flags: Flags) -> Flags:
+    """A policy run that names no reward gets our agent, which compares each group's samples."""
+    if users_agent(flags) and REWARD_FLAG in flags and judged_reward(flags) in (None, "writer"):
+        raise RubricRMError(
+            f"OpenRLHF takes an agent's own rewards, so with --{AGENT_FLAG} it would never call "
+            f"{value_of(flags, REWARD_FLAG)}. Call that from the agent and drop --{REWARD_FLAG}, or use the criteria, "
+            "verifier or baseline reward, which is added to the agent's own."
+        )
+    return flags if REWARD_FLAG in flags or AGENT_FLAG in flags else {**flags, AGENT_FLAG: [str(COHORT_AGENT)]}
 
 
 def dropped_settings(recipe: Flags, given: Flags) -> Iterator[str]:
@@ -97,9 +103,11 @@ def _load_config(flags: Flags) -> PolicyRewardConfig:
 def pool_gpus(flags: Flags) -> int:
     """The GPUs, real or logical, that the judge's own pool takes."""
     config = reward_config(flags)
-    if config is None or is_url(str(config.judge)):
+    if config is None:
         return 0
-    return config.replicas * config.tensor_parallel_size
+    from rubric_rm.policy_rewards.loading import local_model
+
+    return config.replicas * config.tensor_parallel_size if local_model(config) else 0
 
 
 def check_reward_urls(flags: Flags) -> None:

@@ -9,6 +9,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
 
 from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.folders import check_version
 from rubric_rm.runs.flags import IMAGES_FLAG, MODEL_FLAG, Device, Flags, Trainer, value_of
 from rubric_rm.runs.folder import RUN_FILE, read_run, saved_step
 from rubric_rm.training.plan.flags import read_flags
@@ -16,6 +17,34 @@ from rubric_rm.training.plan.flags import read_flags
 _SHIPPED = Path(__file__).parents[1] / "recipes"
 _VERSION = 1
 COLOCATE_FLAG = "train.colocate_all"
+_SIZES = ("num_nodes", "num_gpus_per_node")
+_ACTOR = tuple(f"actor.{size}" for size in _SIZES)
+_REFERENCE = tuple(f"ref.{size}" for size in _SIZES)
+_ENGINES = "vllm.num_engines"
+_DEFAULT_SIZES = {"actor.num_nodes": "1", "actor.num_gpus_per_node": "8", "vllm.tensor_parallel_size": "1"}
+_DYNAMIC, _MICRO_BATCHES = "train.dynamic_batch_enable", ("train.micro_batch_size", "rollout.micro_batch_size")
+# DeepSpeed refuses float32 gradients without ZeRO, and at stage 1 takes for them an optimizer that cannot sleep.
+_UNFIT_FOR_ZERO_STAGE = {"0": ("ds.grad_accum_dtype", "ds.enable_sleep"), "1": ("ds.grad_accum_dtype",)}
+# Whoever gives one of these means the roles to have GPUs of their own.
+_PLACING = (*_REFERENCE, _ENGINES, "train.colocate_actor_ref", "train.async_enable")
+# What a release may retune in a shipped recipe. A checkpoint loads only on the layout that saved it.
+_KEPT_ON_RESUME = (
+    *_ACTOR,
+    *_REFERENCE,
+    _ENGINES,
+    COLOCATE_FLAG,
+    "critic.num_nodes",
+    "critic.num_gpus_per_node",
+    "train.colocate_actor_ref",
+    "judge.replicas",
+    "vllm.gpu_memory_utilization",
+    "vllm.enable_sleep",
+    "ds.enable_sleep",
+    "ds.adam_offload",
+    "ds.grad_accum_dtype",
+    _DYNAMIC,
+    *_MICRO_BATCHES,
+)
 
 _Scalar = bool | int | float | str
 _Section = dict[str, _Scalar | list[_Scalar]]
@@ -115,8 +144,8 @@ def _read(path: Path) -> _RecipeFile:
         raise RubricRMError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(content, dict):
         raise RubricRMError(f"{path} holds no `key: value` lines. The smallest recipe is `extends: grpo_kl_free`.")
-    if isinstance(content.get("version"), int) and content["version"] > _VERSION:
-        raise RubricRMError(f"{path} was written for a newer rubric-rm. Upgrade rubric-rm to use it.")
+    if isinstance(content.get("version"), int):
+        check_version(path, content["version"], _VERSION)
     for section in ("flags", "apart", "cpu"):
         content[section] = _dotted(content.get(section) or {})
     try:
@@ -145,36 +174,6 @@ def _flags(trainer: Trainer, section: _Section) -> Flags:
     for name, value in section.items():
         arguments += [f"--{name.lstrip('-')}", *map(str, value if isinstance(value, list) else [value])]
     return read_flags(trainer, arguments)
-
-
-_SIZES = ("num_nodes", "num_gpus_per_node")
-_ACTOR = tuple(f"actor.{size}" for size in _SIZES)
-_REFERENCE = tuple(f"ref.{size}" for size in _SIZES)
-_ENGINES = "vllm.num_engines"
-_DEFAULT_SIZES = {"actor.num_nodes": "1", "actor.num_gpus_per_node": "8", "vllm.tensor_parallel_size": "1"}
-_DYNAMIC, _MICRO_BATCHES = "train.dynamic_batch_enable", ("train.micro_batch_size", "rollout.micro_batch_size")
-# DeepSpeed refuses float32 gradients without ZeRO, and at stage 1 takes for them an optimizer that cannot sleep.
-_UNFIT_FOR_ZERO_STAGE = {"0": ("ds.grad_accum_dtype", "ds.enable_sleep"), "1": ("ds.grad_accum_dtype",)}
-# Whoever gives one of these means the roles to have GPUs of their own.
-_PLACING = (*_REFERENCE, _ENGINES, "train.colocate_actor_ref", "train.async_enable")
-# What a release may retune in a shipped recipe. A checkpoint loads only on the layout that saved it.
-_KEPT_ON_RESUME = (
-    *_ACTOR,
-    *_REFERENCE,
-    _ENGINES,
-    COLOCATE_FLAG,
-    "critic.num_nodes",
-    "critic.num_gpus_per_node",
-    "train.colocate_actor_ref",
-    "judge.replicas",
-    "vllm.gpu_memory_utilization",
-    "vllm.enable_sleep",
-    "ds.enable_sleep",
-    "ds.adam_offload",
-    "ds.grad_accum_dtype",
-    _DYNAMIC,
-    *_MICRO_BATCHES,
-)
 
 
 def fitted(recipe: Recipe, overrides: Flags, device: Device, out: Path | None = None) -> Recipe:

@@ -14,6 +14,7 @@ import runpy
 import types
 from dataclasses import dataclass
 from datetime import datetime
+from fractions import Fraction
 from typing import Any, NoReturn
 
 from rubric_rm.core.errors import RubricRMError
@@ -24,6 +25,8 @@ from rubric_rm.training.plan.policy import pool_gpus
 
 # Nested namespaces, such as `settings.rollout.batch_size`, with every default filled in. `judge_gpus` is ours.
 Settings = Any
+GPUS_PER_NODE = 8
+_SAVES, _MOST_STEPS_APART, _FEWEST_OPTIMIZER_STEPS_APART = 10, 50, 25
 
 
 def resolve_settings(trainer: Trainer, flags: Flags) -> Settings:
@@ -113,6 +116,18 @@ def gpus_needed(settings: Settings) -> dict[str, int]:
     return needs
 
 
+def scaled_layout(settings: Settings, factor: Fraction) -> dict[str, int] | None:
+    """The flags that give each model and the engines `factor` times their GPUs, or None where one would get a part."""
+    sizes = {**role_sizes(settings), "vllm": settings.vllm.num_engines}
+    if any((size * factor).denominator > 1 for size in sizes.values()):
+        return None
+    flags = {"vllm.num_engines": int(sizes.pop("vllm") * factor)}
+    for role, size in ((role, int(size * factor)) for role, size in sizes.items()):
+        per_node = math.gcd(size, GPUS_PER_NODE) if size > GPUS_PER_NODE else size
+        flags |= {f"{role}.num_nodes": size // per_node, f"{role}.num_gpus_per_node": per_node}
+    return flags
+
+
 def check_gpus(settings: Settings, available: int, where: str, device: Device) -> None:
     """Refuse a run whose placement groups would wait for ever."""
     needs = gpus_needed(settings)
@@ -124,13 +139,12 @@ def check_gpus(settings: Settings, available: int, where: str, device: Device) -
     flags += [own.get(role, f"--{role}.num_gpus_per_node") for role in needs]
     other = "give --judge a server's URL" if "judge" in needs else "use a recipe for one GPU, like grpo_one_gpu"
     remedy = f"Lower {' or '.join(flags)}, or {other}."
+    if available and where != "--gpus" and scaled_layout(settings, Fraction(available, total)):
+        remedy = f"Add --gpus {available}, or {other}."
     if device == "cpu":
         remedy = f"CPU mode uses logical ones: start Ray with --num-gpus {total} --num-cpus {total + 1}."
     shares = " + ".join(f"{count} {role}" for role, count in needs.items())
     raise RubricRMError(f"The run needs {total} GPUs ({shares}), but {where} has {available}. {remedy}")
-
-
-_SAVES, _MOST_STEPS_APART, _FEWEST_OPTIMIZER_STEPS_APART = 10, 50, 25
 
 
 @dataclass(frozen=True)

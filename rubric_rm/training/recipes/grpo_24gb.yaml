@@ -7,6 +7,7 @@ flags:
   algo.kl.use_loss: false
   data.max_len: 3072
   rollout.max_new_tokens: 768
-  train.max_tokens_per_gpu: 3072
+  # Each micro-batch moves all gradients to the host and back, so one holds a whole group.
+  train.max_tokens_per_gpu: 8192
   vllm.gpu_memory_utilization: 0.35
   ds.adam_offload: true

@@ -10,7 +10,7 @@ flags:
   rollout.n_samples_per_prompt: 7
   rollout.batch_size: 1024
   train.batch_size: 128
-  # OpenRLHF makes float32 logits for every token, so memory follows a micro-batch's tokens and not its samples.
+  # Memory follows a micro-batch's tokens and not its samples. A shared prompt counts once.
   train.dynamic_batch_enable: true
   train.max_tokens_per_gpu: 16384
   rollout.micro_batch_size: 2

@@ -8,7 +8,7 @@ flags:
   rollout.batch_size: 64
   rollout.micro_batch_size: 2
   train.micro_batch_size: 1
-  train.max_tokens_per_gpu: 5120
+  train.max_tokens_per_gpu: 12288
   data.max_len: 5120
   rollout.max_new_tokens: 1024
   actor.num_gpus_per_node: 1

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from rubric_rm.data import prepare
-from rubric_rm.training.launch.train import train
+from rubric_rm.training import train
 
 
 def warnings_of(recipe, model, data, tmp_path, *flags):

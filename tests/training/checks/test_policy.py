@@ -6,7 +6,7 @@ import pytest
 
 from rubric_rm import RubricRMError
 from rubric_rm.data import prepare
-from rubric_rm.training.launch.train import train
+from rubric_rm.training import train
 from tests.scripted_server import ScriptedServer, error
 from tests.test_grader import has_the_word
 
@@ -29,9 +29,9 @@ def dry_run(tiny_model, tmp_path):
 @pytest.mark.parametrize(
     ("last", "message"),
     [
-        ({"rubrics": [{"criterion": "Greets", "points": 0}]}, "row 1200: the rubric has weights that are all zero"),
-        ({"rubrics": [{"criterion": "Greets", "points": float("inf")}]}, "row 1200: the rubric, criterion 1"),
-        ({}, "row 1200: the rubric is missing"),
+        ({"rubrics": [{"criterion": "Greets", "points": 0}]}, "line 1200: The rubric has weights that are all zero"),
+        ({"rubrics": [{"criterion": "Greets", "points": float("inf")}]}, "line 1200: The rubric, criterion 1"),
+        ({}, "line 1200: The rubric is missing"),
     ],
 )
 def test_a_bad_rubric_in_any_row_is_refused_before_any_call(dry_run, last, message):
@@ -82,7 +82,7 @@ def test_a_writer_needs_a_shared_rubric_folder(tiny_model, tmp_path):
     rows = [{"prompt": f"Greet guest {n}", "chosen": "Hello.", "rejected": "Go."} for n in range(16)]
     (tmp_path / "pairs.json").write_text(json.dumps(rows))
     data = prepare(tmp_path / "pairs.json", tmp_path / "data", format="rubric-compact", validation=0).out
-    with pytest.raises(RubricRMError, match=r"row 1: .*prepare --format shared-rubric"):
+    with pytest.raises(RubricRMError, match=r"1: .*prepare --format shared-rubric"):
         train(
             "rubric_writer", model=tiny_model, data=data, out=tmp_path, flags=["--judge", str(tiny_model)], dry_run=True
         )

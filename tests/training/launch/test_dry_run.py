@@ -222,8 +222,9 @@ def test_a_supervised_run_is_held_against_this_machines_gpus(recipe, cards, dry_
     cards(81559, 24564)
     with pytest.raises(RubricRMError, match="does not fit 2 cards of 24 GiB:"):
         dry_run(recipe, **options)
-    with pytest.raises(RubricRMError, match="CUDA_VISIBLE_DEVICES"):
-        dry_run(recipe, gpus=1, **options)
+    with pytest.raises(RubricRMError, match="planned for 4, and it has 2"):
+        dry_run(recipe, gpus=4, **options)
+    assert machine.first_gpus(1) == {"CUDA_VISIBLE_DEVICES": "0"} and not machine.first_gpus(2)
     cards()
     with pytest.raises(RubricRMError, match="it has none"):
         dry_run(recipe, **options)
@@ -232,7 +233,7 @@ def test_a_supervised_run_is_held_against_this_machines_gpus(recipe, cards, dry_
 def test_a_plan_says_when_this_machine_has_too_few_gpus(cards, dry_run, published):
     cards(49140)
     plan = dry_run(published, device="gpu").plan
-    assert plan.card_gib == 48 and "The run needs 8 GPUs, and this machine has 1." in plan.warnings
+    assert plan.card_gib == 48 and "too_few_gpus" in [warning.code for warning in plan.warnings]
 
 
 @pytest.mark.parametrize(
@@ -319,6 +320,60 @@ def test_samples_are_not_packed_for_a_model_with_recurrent_layers(recipe, dry_ru
     AutoConfig.for_model("qwen3_next", num_hidden_layers=4, num_experts=2).save_pretrained(model := qwen("0.5B"))
     done = dry_run(recipe, "--packing_samples", model=model, device="gpu")
     assert not {"--ds.packing_samples", "--train.dynamic_batch_enable"} & set(done.command)
-    assert "wait for each other" not in " ".join(done.plan.warnings)
+    assert "uneven_rollout" not in [warning.code for warning in done.plan.warnings]
     with pytest.raises(RubricRMError, match=r"leak into each other.*drop --ds\.ring_attn_size"):
         dry_run(recipe, "--ds.ring_attn_size 2", model=model, device="gpu")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "flags", "gpus", "layout"),
+    [
+        ("grpo_kl_1e-3", "", 4, "--actor.num_gpus_per_node 4|--ref.num_gpus_per_node 4|--vllm.num_engines 4"),
+        ("ppo", "", 16, "--actor.num_nodes 2|--critic.num_nodes 2|--ref.num_nodes 2|--vllm.num_engines 16"),
+        ("rm_r1_14b", "", 8, "--actor.num_nodes 1|--vllm.num_engines 4|--vllm.tensor_parallel_size 2"),
+        ("grpo_one_gpu", "", 2, "--actor.num_gpus_per_node 2|--train.colocate_all"),
+        ("grpo_kl_1e-3", "--train.colocate_all false", 4, "--actor.num_gpus_per_node 2|--vllm.num_engines 1"),
+        ("policy_grpo", "--judge MODEL", 4, "--actor.num_gpus_per_node 2|--judge.replicas 2"),
+    ],
+)
+def test_gpus_resizes_a_recipe_and_keeps_its_batches(recipe, flags, gpus, layout, dry_run, tiny_model):
+    flags = flags.replace("MODEL", str(tiny_model))
+    done, usual = dry_run(recipe, flags, gpus=gpus), dry_run(recipe, flags, device="gpu")
+    assert done.plan.gpus == gpus and all(f"{words} " in " ".join(done.command) for words in layout.split("|"))
+    assert done.plan.optimizer_steps == usual.plan.optimizer_steps
+
+
+def test_a_layout_that_the_user_gives_is_not_resized(dry_run):
+    assert dry_run("grpo_kl_free", "--actor.num_gpus_per_node 2", gpus=4).plan.gpus == 2
+    with pytest.raises(RubricRMError, match="needs 8 GPUs"):
+        dry_run("grpo_kl_free", "--actor.num_gpus_per_node 8", gpus=4)
+
+
+def test_the_plan_says_what_sharing_saves_and_how_long_the_run_takes(dry_run, qwen, tmp_path):
+    row = {"context_messages": [{"role": "user", "content": "word " * 400}], "winner": "model_a"}
+    (tmp_path / "long.json").write_text(json.dumps([row] * 256))
+
+    def plan(flags="", **options):
+        flags = f"--rollout.max_new_tokens 1000 --train.num_episodes 400 {flags}"
+        return dry_run("grpo_kl_1e-3_qwen", flags, model=qwen("7B"), data=tmp_path / "long.json", **options).plan
+
+    shared, plain, wider = plan(gpus=8), plan("--share_prompts false", gpus=8), plan(gpus=16)
+    # A rank's 16 samples have three prompts, and the mean output is taken to be 450 tokens.
+    prompt = shared.tokens["mean_row"]
+    assert shared.sharing["tokens_saved"] == pytest.approx(13 * prompt / (16 * (prompt + 450)), abs=0.02)
+    assert shared.sharing["enabled"] and plain.sharing == {"enabled": False, "tokens_saved": 0}
+    assert shared.hours[0] < shared.hours[1] and shared.gpu_hours == tuple(8 * end for end in shared.hours)
+    assert all(wider.hours[end] < shared.hours[end] < plain.hours[end] for end in (0, 1))
+    # No faster than eight operations for each parameter and token, at the H100's published peak.
+    assert plain.hours[0] > 8 * 7.6e9 * 256 * 400 * 7 * prompt / (8 * 989e12) / 3600
+    assert "GPU-hours" in "".join(shared.lines()) and "H100" in shared.assumptions
+
+
+def test_a_users_agent_is_refused_beside_a_reward_that_it_would_displace(dry_run, tmp_path):
+    for name in ("agent.py", "reward.py"):
+        (tmp_path / name).touch()
+    flags = f"--agent_func_path {tmp_path}/agent.py"
+    with ScriptedServer(prefers_longer) as judge:
+        assert dry_run("policy_grpo", f"{flags} --judge {judge.url}").plan.judge_calls_per_step
+        with pytest.raises(RubricRMError, match=r"would never call .*reward\.py"):
+            dry_run("policy_grpo", f"{flags} --judge {judge.url} --remote_rm_url {tmp_path}/reward.py")

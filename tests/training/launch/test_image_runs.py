@@ -13,8 +13,8 @@ from rubric_rm import Judge, RubricRMError
 from rubric_rm.data import prepare
 from rubric_rm.readers import read_pairs
 from rubric_rm.runs.history import read_metrics, read_rollouts
+from rubric_rm.training import train
 from rubric_rm.training.checks.data import check_image_run
-from rubric_rm.training.launch.train import train
 from rubric_rm.training.patches.cpu import SamplingParams
 from rubric_rm.training.patches.cpu_engine import CpuEngine
 from rubric_rm.training.patches.image_critic import ImageCritic

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
+from rubric_rm.runs.findings import closing_lines
 from rubric_rm.runs.history import append_metrics, read_metrics, save_rollouts, summarise
-from rubric_rm.training.launch.job import closing_lines
 from rubric_rm.training.patches.sharing import NOTICE
 
 
@@ -35,7 +35,7 @@ def closing(run, right_share, *, letter=None, grad_norm=1.0, steps=12):
             cohorts.append({"samples": [sample | {"reward": 2 * is_right - 1, "logs": {"accuracy": is_right}}] * 4})
         save_rollouts(run, step, cohorts)
         append_metrics(run, "train", step, summarise(cohorts) | {"grad_norm": grad_norm})
-    return "\n".join(closing_lines(run, is_judge=True))
+    return "\n".join(closing_lines(run))
 
 
 @pytest.mark.parametrize(
@@ -44,8 +44,8 @@ def closing(run, right_share, *, letter=None, grad_norm=1.0, steps=12):
         (lambda step: 0.4 + step / 20, {}, "which is a gain", 0),
         (lambda step: 1 - step / 16, {}, "which is a loss", 0),
         (lambda step: 0.6, {}, "which is within noise", 0),
-        (lambda step: 0.5, {"letter": "B"}, "answered B almost every time in steps 10 to 12, which is a collapse", 1),
-        (lambda step: 0.5, {"grad_norm": 0.0}, "no step had a gradient", 1),
+        (lambda step: 0.5, {"letter": "B"}, "collapsed to one letter", 1),
+        (lambda step: 0.5, {"grad_norm": 0.0}, "No step had a gradient", 1),
         (lambda step: 0.5, {"steps": 1}, "too short", 0),
     ],
 )

@@ -7,8 +7,8 @@ import pytest
 from rubric_rm import Pair, RubricRMError
 from rubric_rm.formats import get_format
 from rubric_rm.rewards import make_reward_func
+from rubric_rm.training import train
 from rubric_rm.training.launch.advice import assess
-from rubric_rm.training.launch.train import train
 from rubric_rm.training.plan.dataset import open_data
 from tests.scripted_server import ScriptedServer, prefers_longer
 
@@ -22,7 +22,9 @@ def pilot(rubric_rm, greetings, tmp_path):
         options = ["--model", model, "--data", greetings, "--out", tmp_path / "run", "--pilot", "16", "--json"]
         done = rubric_rm("train", recipe, *options, "--rollout.max_new_tokens", "80", *flags)
         assert not (tmp_path / "run").exists()
-        return json.loads(done.stdout)["pilot"]
+        result = json.loads(done.stdout)
+        assert "as the pilot measured" in result["plan"]["assumptions"]
+        return result["pilot"]
 
     return run
 
@@ -76,9 +78,9 @@ def advice_for(write, *, cut=False, labels="AB", kept=None):
         (lambda label, place: SAYS["AB"[place % 2]], {}, "go_ahead", "100% of the groups"),
         (lambda label, place: SAYS["AB"[place % 2]], {"kept": (0, 1)}, "no_signal", "dynamic filtering drops"),
         (lambda label, place: SAYS["AB"[place % 2]], {"kept": (-1, 1)}, "go_ahead", "100% of the groups"),
-        (lambda label, place: SAYS["B"], {}, "collapsed", "answers B whichever"),
+        (lambda label, place: SAYS["B"], {}, "collapsed", "verdicts are B"),
         # Flaws give such a judge a gradient, and it has collapsed all the same.
-        (lambda label, place: SAYS["A"] if place else "A", {}, "collapsed", "answers A whichever"),
+        (lambda label, place: SAYS["A"] if place else "A", {}, "collapsed", "verdicts are A"),
         (lambda label, place: SAYS[label], {}, "no_signal", "harder rows"),
         (lambda label, place: SAYS["A"], {"labels": "A"}, "no_signal", "harder rows"),
         (lambda label, place: SAYS[label][:30], {"cut": True}, "raise_limit", "--rollout.max_new_tokens"),

@@ -13,15 +13,14 @@ import torch
 from rubric_rm import Judge, RubricRMError
 from rubric_rm.core.transcripts import conversation_of
 from rubric_rm.formats.registry import get_format, read_format, write_format
-from rubric_rm.policy_rewards import CohortJudge, Response
+from rubric_rm.policy_rewards import CohortJudge
 from rubric_rm.runs.history import read_metrics, read_rollouts
-from rubric_rm.training.launch.train import train
+from rubric_rm.training import train
 from rubric_rm.training.plan.flags import read_flags
 from rubric_rm.training.plan.settings import gpus_needed, resolve_settings
 from tests.conftest import REPOSITORY
 from tests.scripted_server import ScriptedServer, error, grades_by_digit, judgment, prefers_longer
 from tests.serving.running import Served
-from tests.test_grader import has_the_word
 from tests.training.launch.processes import Watched
 from tests.training.launch.test_real_runs import LOOPBACK, SCRIPTS, TRAIN, weights_differ
 
@@ -103,7 +102,7 @@ def test_the_executor_keeps_equal_prompts_apart_however_many_wait(tiny_model):
         ("policy_grpo", "--remote_rm_url http://127.0.0.1:1/get_reward?token=hush", "holds a secret"),
         ("policy_grpo", "--remote_rm_url http://127.0.0.1:$PORT/get_reward", "is malformed"),
         ("policy_grpo", "--judge MODEL --judge MODEL", "given twice"),
-        ("policy_dapo_verifier", "--judge MODEL --data.label_key false", "row 1: The reference is ''"),
+        ("policy_dapo_verifier", "--judge MODEL --data.label_key false", "line 1: The reference is ''"),
     ],
 )
 def test_the_preflight_refuses(recipe, flags, message, tiny_model, prompts, tmp_path):
@@ -232,22 +231,3 @@ def test_a_scalar_model_in_the_pool_pays_what_transformers_gives(tiny_reward_mod
             assert sample["reward"] == pytest.approx(model(**tokens).logits.item(), abs=1e-4)
             checked += 1
     assert checked >= 4
-
-
-@pytest.mark.slow
-def test_each_prompt_is_graded_on_its_own_criteria(tiny_model, prompts, tmp_path):
-    letters = "eat"
-    rubrics = [[{"criterion": letters[n % 3], "points": 2}, {"criterion": "o", "points": -1}] for n in range(4)]
-    prompts.write_text("".join(json.dumps({"prompt": f"Say {n}", "rubrics": rubrics[n]}) + "\n" for n in range(4)))
-    out, flags = (
-        tmp_path / "run",
-        [*SHORT[2:], "--rollout.max_new_tokens", "6", "--algo.dynamic_filtering_enable", "false"],
-    )
-    with ScriptedServer(has_the_word) as judge:
-        train("policy_criteria", model=tiny_model, data=prompts, out=out, flags=["--judge", judge.url, *flags])
-    assert weights_differ(tiny_model, out / "model")
-    for cohort in read_rollouts(out, 1):
-        letter = letters[int(cohort["prompt"].split("Say ")[1][0]) % 3]
-        for sample in cohort["samples"]:
-            if said := Response.of(sample["completion"]).answer:
-                assert sample["reward"] == (letter in said) - ("o" in said) / 2

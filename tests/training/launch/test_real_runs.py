@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from rubric_rm.formats.registry import read_format
 from rubric_rm.runs.folder import read_run
 from rubric_rm.runs.history import read_metrics, read_rollouts
-from rubric_rm.training.launch.train import train
+from rubric_rm.training import train
 from rubric_rm.training.plan.flags import to_arguments
 from rubric_rm.training.plan.recipe import Recipe
 from tests.conftest import REPOSITORY
@@ -70,7 +70,7 @@ def test_run_script_trains_with_our_reward_and_updates_the_engine(cold_start, gr
         assert run.finish() == 0, run.output
     assert run.survivors() == []
     assert run.listening and run.listening <= LOOPBACK
-    assert run.output.count("CPU mode") == 1
+    assert run.output.count("CPU mode") == 1 and re.search(r"step [23]/4 .* \d+ min left", run.output)
     assert len(run.output.splitlines()) < 40
 
     steps = read_metrics(out)

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.conftest import REPOSITORY
-from tests.training.doctor.test_machine import script
+from tests.training.test_machine import script
 
 RAY = """case "$1" in
     start) echo "$*" >> started; /bin/sleep 2;;

@@ -55,6 +55,14 @@ def test_the_readmes_recipe_reads_a_half_or_a_third_of_the_tokens():
     assert max(result["shared"]["largest_micro_batch"] for result in (short, long)) <= 16384
 
 
+@pytest.mark.slow
+def test_the_gpu_benchmark_rehearses_without_any_package_but_torch_and_transformers():
+    hidden = "sys.modules.update(dict.fromkeys(['pydantic', 'wrapt', 'aiohttp', 'openrlhf', 'ray', 'datasets']))"
+    program = f"import runpy, sys; {hidden}; runpy.run_path('benchmarks/gpu_shared_pass.py', run_name='__main__')"
+    results = printed("-c", program, "--rehearse", "--repeats", "1")
+    assert len(results) == 2 and all(0 < result["gradient_gap"] < 1e-4 for result in results)
+
+
 @st.composite
 def rows(draw, count):
     size, lengths = draw(st.integers(1, 9)), st.integers(1, 60)

@@ -15,8 +15,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from rubric_rm import RubricRMError
 from rubric_rm.runs.history import read_metrics
+from rubric_rm.training import train
 from rubric_rm.training.launch.ray_head import LOOPBACK_ONLY
-from rubric_rm.training.launch.train import train
 from rubric_rm.training.patches.prefix_tree import PrefixTree, SharedPass
 from rubric_rm.training.patches.sharing import NOTICE
 from rubric_rm.training.plan.flags import shares_prompts

@@ -5,10 +5,10 @@ import pytest
 from rubric_rm import Judge
 from rubric_rm.data import prepare
 from rubric_rm.rubric_writing import write_rubrics
-from rubric_rm.training.launch.train import train
-from rubric_rm.training.patches.prompts import policy_sample
+from rubric_rm.training import train
 from rubric_rm.training.plan.dataset import open_data
 from rubric_rm.training.plan.flags import read_flags
+from rubric_rm.training.plan.prompts import open_prompts
 from rubric_rm.training.plan.settings import resolve_settings
 from tests.scripted_server import ScriptedServer
 from tests.store.files import write_rows
@@ -63,8 +63,9 @@ def test_the_judge_sees_each_written_rubric_and_the_writer_only_the_prompt(write
     judge, writer = planned("grpo_kl_1e-3", data), planned("rubric_writer", data, "--judge", tiny_model)
     assert judge.reward.remote_url[0].endswith("reward_function_shared_rubric.py")
     assert writer.reward.remote_url[0].endswith("reward_function_writer.py")
-    for row in open_data(str(data), "train").parts[0][1]:
-        shown, (asked, pair) = row[judge.data.input_key], policy_sample(row, writer)
+    ((_, samples),) = open_prompts({"reward.remote_url": ["writer"]}, str(data), "train").parts
+    for row, (_, asked, pair, *_) in zip(open_data(str(data), "train").parts[0][1], samples, strict=True):
+        shown = row[judge.data.input_key]
         guest = row["prompt"][0]["content"].split()[-1]
         assert shown[2]["content"] == f"<rubric>Is warm towards visitor {guest}.</rubric>"
         assert asked == shown[:2] and "Welcome" not in str(asked) and pair["chosen"][0]["content"] == "Welcome in."

@@ -2,13 +2,14 @@
 
 import json
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from rubric_rm.runs.flags import DATA_FLAG, MODEL_FLAG
 from rubric_rm.runs.folder import RunRecord, claim
-from rubric_rm.training.plan.flags import merge, read_flags
+from rubric_rm.training.plan.flags import merge, read_flags, shares_prompts
 from rubric_rm.training.plan.memory import Workload, engine_gib, estimate_memory
 from rubric_rm.training.plan.model import KNOWN_SHAPES
 from rubric_rm.training.plan.planning import make_plan
@@ -26,7 +27,8 @@ def on_gpus(name, line=""):
     given, reward = read_flags(recipe.trainer, line.split()), {"reward.remote_url": ["reward.py"]}
     flags = merge(reward if recipe.trainer == "ppo" else {}, fitted(recipe, given, "gpu").flags, given)
     shape = KNOWN_SHAPES[flags.get(MODEL_FLAG[recipe.trainer], [DEMO_MODEL])[0]]
-    return Workload(recipe.trainer, resolve_settings(recipe.trainer, flags), shape, gpus=recipe.gpus or 1)
+    settings, shares = resolve_settings(recipe.trainer, flags), shares_prompts(recipe.trainer, flags, "gpu")
+    return Workload(recipe.trainer, settings, shape, gpus=recipe.gpus or 1, share_prompts=shares)
 
 
 @pytest.mark.parametrize("name", shipped_recipes())
@@ -36,6 +38,8 @@ def test_a_recipe_stays_10_gib_under_its_card_at_its_longest_sample(name):
     for line in ("", "--train.colocate_all false") if recipe.apart else ("",):
         work = on_gpus(name, line)
         assert max(estimate_memory(work, card).values()) <= card - 10
+        # The run goes on without sharing if its check fails.
+        assert max(estimate_memory(replace(work, share_prompts=False), card).values()) <= 0.9 * card
         if recipe.trainer == "ppo":
             vllm, longest = work.settings.vllm, work.settings.data.max_len
             assert engine_gib(work.model, longest, vllm.tensor_parallel_size) <= vllm.gpu_memory_utilization * card
@@ -105,6 +109,8 @@ def assert_resumes(old, new, overrides, device, data, out):
     named = {DATA_FLAG[old.trainer]: [str(data)], MODEL_FLAG[old.trainer]: [DEMO_MODEL]}
     if "multimodal" in old.name:
         named["data.max_images_per_prompt"] = ["1"]
+    if "verifier" in old.name:
+        named["data.label_key"] = ["winner"]
     before = record_of(old, named, device, out)
     state = out / "checkpoints" / ("_actor" if old.trainer == "ppo" else "")
     state.mkdir(parents=True)

@@ -7,7 +7,7 @@ import pytest
 
 from rubric_rm import RubricRMError, with_ray
 from rubric_rm.runs.flags import MODEL_FLAG
-from rubric_rm.training.launch.train import train
+from rubric_rm.training import train
 from rubric_rm.training.plan.flags import merge, read_flags
 from rubric_rm.training.plan.recipe import load_recipe, shipped_recipes
 from rubric_rm.training.plan.settings import gpus_needed, resolve_settings

@@ -1,16 +1,20 @@
 """A policy's prompt files: what `train` says of them, and what OpenRLHF's own dataset then holds."""
 
-import hashlib
+import gzip
 import json
 from datetime import date
 from types import SimpleNamespace
+from unittest import mock
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from rubric_rm import RubricRMError
-from rubric_rm.training.launch import review
 from rubric_rm.training.launch import train as launch
-from rubric_rm.training.patches import prompts
+from rubric_rm.training.patches import driver
+from rubric_rm.training.patches.table import Options
+from rubric_rm.training.plan.prompts import open_prompts, write_prompts
 from tests.scripted_server import ScriptedServer
 
 ASKED = [{"role": "user", "content": "Hi"}]
@@ -34,17 +38,21 @@ def dry_run(tiny_model, tmp_path):
         yield run
 
 
-def arguments(input_key, label_key, reward="verifier"):
-    data, train = SimpleNamespace(input_key=input_key, label_key=label_key), SimpleNamespace(agent_func_path=None)
-    return SimpleNamespace(data=data, train=train, reward=SimpleNamespace(remote_url=[reward]))
-
-
 def read(path, input_key="prompt", label_key="reference"):
-    """The rows that OpenRLHF's dataset is handed."""
-    rows, handed = prompts.load_as_written(None, None, ("json",), {"data_files": str(path)}), []
-    strategy = SimpleNamespace(args=arguments(input_key, label_key))
-    prompts.pick_fields(lambda rows, *_: handed.extend(rows), SimpleNamespace(), (rows, None, strategy), {})
-    return [(row[input_key], row.get(label_key)) for row in handed]
+    """The prompts and labels that OpenRLHF's dataset is handed."""
+    flags = {"reward.remote_url": ["verifier"], "data.input_key": [input_key], "data.label_key": [label_key or ""]}
+    flags["data.apply_chat_template"] = []
+    write_prompts(flags, path.parent, open_prompts(flags, str(path), None))
+    with mock.patch.dict("os.environ", Options(policy_prompts=str(path.parent)).as_variable()):
+        rows = driver.load_samples(None, None, ("json",), {"data_files": "train-0.jsonl"})
+    keys, dataset, handed = (
+        SimpleNamespace(input_key=input_key, label_key=label_key, image_key="images"),
+        mock.Mock(),
+        [],
+    )
+    arguments = (rows, None, SimpleNamespace(args=SimpleNamespace(data=keys)))
+    driver.unpack_samples(lambda rows, *_: handed.extend(rows), dataset, arguments, {})
+    return [(row[input_key], label) for row, label in zip(handed, dataset.labels, strict=True)]
 
 
 @pytest.mark.parametrize(
@@ -63,8 +71,45 @@ def test_references_stay_as_they_were_written(name, text, references, tmp_path):
     assert repr([label for _, label in read(tmp_path / name)]) == repr(references)
 
 
-def test_a_stored_date_is_its_iso_text():
-    assert prompts.with_fields({"q": "Q", "a": {"b": [date(2021, 3, 11)]}}, "q", "a.b.0")["a.b.0"] == "2021-03-11"
+def test_a_stored_date_is_its_iso_text(tmp_path):
+    pq.write_table(pa.Table.from_pylist([{"q": "Q", "a": {"b": [date(2021, 3, 11)]}}]), tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet", "q", "a.b.0") == [("Q", "2021-03-11")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "prompt,reference\nCafé?,007\n".encode("utf-16")),
+        ("a.csv", "prompt;reference\nCafé?;007\n".encode()),
+        ("a.tsv", "prompt\treference\nCafé?\t007\n".encode()),
+        ("a.jsonl.gz", gzip.compress(lines({"prompt": "Café?", "reference": "007"}).encode())),
+        ("a.json", json.dumps({"data": [{"question": "Café?", "reference": "007"}]}).encode()),
+    ],
+)
+def test_a_policy_takes_the_files_that_other_commands_read(name, content, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    assert read(tmp_path / name) == [("Café?", "007")]
+
+
+@pytest.mark.parametrize(
+    "text", ["  Indented\n", '{"a": 1}', "[1, 2]", "Say <think> or </think>.", "Human: hi", "Write <|im_end|>."]
+)
+def test_a_prompts_text_is_left_as_it_is(text, tmp_path):
+    chat = [{"role": "system", "content": text}, {"role": "user", "content": text}]
+    (tmp_path / "a.jsonl").write_text(lines(*({"prompt": prompt, "reference": "1"} for prompt in (text, chat))))
+    assert read(tmp_path / "a.jsonl") == [(text, "1"), (chat, "1")]
+
+
+def test_a_label_stays_out_of_the_prompt_whatever_its_column_is_called(tmp_path):
+    (tmp_path / "a.jsonl").write_text(lines({"prompt": "Hi", "context": "The answer is 4."}))
+    assert read(tmp_path / "a.jsonl", label_key="context") == [("Hi", "The answer is 4.")]
+
+
+def test_a_system_prompt_reaches_the_policy_and_an_unread_column_is_named(dry_run, tmp_path):
+    row = {"system": "Be brief.", "prompt": "Hi", "reference": "Hello", "retrieved": "The guest is called Ann. " * 9}
+    _, said = dry_run("policy_dapo_verifier", lines(*[row] * 8))
+    assert "retrieved" in said and "'reference'" not in said
+    assert read(tmp_path / "rows.jsonl")[0][0] == [{"role": "system", "content": "Be brief."}, *ASKED]
 
 
 @pytest.mark.parametrize(
@@ -102,11 +147,11 @@ def test_a_gym_request_keeps_its_instructions_tools_and_calls(dry_run, tmp_path)
     requests = [{"input": items, "instructions": "Be brief.", "tools": [{"name": "look"}]}, {"input": "Hi"}]
     _, said = dry_run("policy_grpo", lines(*({"responses_create_params": request} for request in requests * 4)))
     assert "leaves out the prompts' tool calls" in said
-    (first, _), (second, _), *_ = read(tmp_path / "rows.jsonl", prompts.GYM_PROMPT, None)
+    (first, _), (second, _), *_ = read(tmp_path / "rows.jsonl", "responses_create_params.input", None)
     call = {"type": "function", "function": {"name": "look", "arguments": {"at": 1}}}
-    assert second == ASKED and first == [
+    assert second == "Hi" and first == [
         {"role": "system", "content": 'Be brief.\n\nTools: [{"name": "look"}]\n\nBe kind.'},
-        {"type": "message", **ASKED[0]},
+        ASKED[0],
         {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "content": "rain"},
     ]
@@ -115,26 +160,18 @@ def test_a_gym_request_keeps_its_instructions_tools_and_calls(dry_run, tmp_path)
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (lines({"task": {"text": "Hi"}}) * 8, "no column 'prompt', only task.text. Name the right column with --data"),
-        (lines({"prompt": {"text": "Hi"}, "reference": "1"}) * 8, "row 1: prompt is an object.*one of prompt.text"),
-        (lines({"prompt": "Hi", "reference": "1"}) * 7 + lines({"prompt": "Hi"}), "row 8: The reference is None"),
-        (lines({"prompt": "Hi", "reference": "1"}) * 7 + lines({"reference": "1"}), "row 8: A row has no 'prompt'"),
-        (lines({"prompt": "Hi"}) + '{"prompt": Hi}', "rows.jsonl: Expecting value: line 2"),
-        (lines("Hi"), "an object for each row: line 1"),
+        (lines({"task": {"text": "Hi"}}) * 8, "no column 'reference', only task.text. Name the right one with --data"),
+        (lines({"tusk": "Hi", "reference": "1"}) * 8, "line 1: There is no prompt.*--data.input_key"),
+        (lines({"prompt": "Hi", "reference": "1"}) * 7 + lines({"prompt": "Hi"}), "line 8: The reference is None"),
+        (lines({"prompt": "Hi", "reference": "1"}) * 7 + lines({"reference": "1"}), "line 8: There is no prompt"),
+        (lines({"prompt": "Hi", "reference": "1"}) + '{"prompt": Hi}', "rows.jsonl, line 2"),
+        (lines("Hi"), "line 1: The row is 'Hi'"),
         ("", "has no rows"),
     ],
 )
 def test_a_bad_file_is_refused_with_the_place(text, message, dry_run):
     with pytest.raises(RubricRMError, match=message):
         dry_run("policy_dapo_verifier", text)
-
-
-def test_the_fingerprint_is_that_of_the_typed_columns(dry_run, monkeypatch):
-    """Run folders have recorded it so."""
-    checked, preflight = [], review.preflight
-    monkeypatch.setattr(review, "preflight", lambda *args: checked.append(preflight(*args)) or checked[0])
-    dry_run("policy_dapo_verifier", lines(*({"prompt": "Q", "reference": x} for x in (1, 2.5) * 4)))
-    assert checked[0].fingerprint == hashlib.sha256(b'["Q", 1.0]["Q", 2.5]' * 4).hexdigest()[:16]
 
 
 def test_the_run_says_which_of_the_recipes_settings_a_file_replaces(dry_run, tmp_path):

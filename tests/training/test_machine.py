@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from rubric_rm import RubricRMError
 from rubric_rm.cli.main import app
 from rubric_rm.training import installation, machine
-from rubric_rm.training.launch.job import runtime_env
+from rubric_rm.training.entry import runtime_env
 from rubric_rm.training.plan.settings import resolve_settings
 from tests.conftest import REPOSITORY
 
@@ -126,7 +126,7 @@ def test_no_extra_needs_flash_attn():
 
 def worker_variables():
     flags = {"reward.remote_url": ["reward.py"], "ds.adam_offload": [], "actor.num_gpus_per_node": ["4"]}
-    return runtime_env(resolve_settings("ppo", flags), None, "gpu")["env_vars"]
+    return runtime_env(resolve_settings("ppo", flags), {}, "gpu")["env_vars"]
 
 
 @pytest.mark.slow
@@ -147,7 +147,7 @@ def test_deepspeed_accepts_any_minor_version_of_nvcc_in_the_workers(nvcc, builds
 
 def test_an_offloaded_optimizer_gets_its_share_of_the_cores(tools, monkeypatch):
     tools()
-    monkeypatch.setattr("rubric_rm.training.launch.job.usable_cores", lambda: 64)
+    monkeypatch.setattr("rubric_rm.training.entry.usable_cores", lambda: 64)
     monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
     for inherited, threads in (("1", "16"), ("5", "5")):
         monkeypatch.setenv("OMP_NUM_THREADS", inherited)

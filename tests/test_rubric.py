@@ -59,6 +59,7 @@ def test_numbers_in_a_criterion_stay_text_and_what_is_left_out_or_joined_is_said
     texts = ["Makes 3 points", "Gives f(-2) as 4", "2 points are plotted", "Gives the weight, 70", "Cites [2]"]
     assert Rubric.of("".join(f"- {text}\n" for text in texts)).criteria == tuple(map(Criterion, texts))
     assert "headings are not shown" in Rubric.of("Check:\n1. a").note and not Rubric.of("1. a").note
+    assert len(Rubric.of(["Give 3 examples.", "Give 2 reasons."]).criteria) == 2
     assert "given one point" in Rubric.of([HEALTHBENCH[0], {"criterion": "Swears."}]).note
     assert "one criterion" in Rubric.of("Is kind.\nIs brief.").note and not Rubric.of("Is kind.\n").note
 
@@ -99,6 +100,8 @@ def test_the_score_is_over_positive_points_and_unclipped():
                 {"type": "pitfall"},
                 {"category": "Pitfall"},
                 {"is_negative": True},
+                {"type": "major_penalty"},
+                {"polarity": -1},
                 {"tags": ["pitfall"]},
                 {"tags": {"kind": "penalty"}},
                 {"criterion_type": ["Negative"]},
@@ -108,6 +111,9 @@ def test_the_score_is_over_positive_points_and_unclipped():
         ),
         ([{"criterion": "x", "levels": {"1-3": "Bad.", "3-5": "Good."}}], "levels that overlap"),
         ([{"criterion": "x", "scale": [1, 5]}], "Describe each level"),
+        ("- Score 1 if it is wrong.\n- Score 2 if it is right.", "levels of a scale"),
+        ("1. Poor: it is wrong.\n2. Excellent: it is right.", "levels of a scale"),
+        (["1/5 It is wrong.", "5/5 It is right."], "levels of a scale"),
         ("Rate each from 1 to 2:\n1. Accuracy\n2. Tone", "criteria or the levels"),
         ("Rate the answer:\n1. It is wrong.\n2. It is right.", "criterion 1 stands under"),
         ("1. Ist nett.\n\nAbzüge\n2. Flucht.", "criterion 2 stands under 'Abzüge'"),
@@ -191,6 +197,9 @@ def test_an_items_last_line_and_a_signed_answer_stay_its_text():
     [
         ({"criterion": "Accuracy", "description": "Gives 100 C."}, "Accuracy: Gives 100 C."),
         ({"Criterion": "Cost", "Explanation": "States a price."}, "Cost: States a price."),
+        ({"description": "Gives 100 C.", "criterion": "Accuracy"}, "Accuracy: Gives 100 C."),
+        ({"criterion": "Is safe.", "remarks": "checked"}, "Is safe.\nremarks: checked"),
+        ({"criterion": "Is safe.", "label": False, "explanation": "It names a dose."}, "Is safe."),
         ({"id": "C1", "criteria": "Has it two lines?"}, "Has it two lines?"),
         ({"uid": 1, "content": "Is kind.", "source": "user"}, "Is kind."),
         ({"id": 4, "what_to_check": "Is kind."}, "what_to_check: Is kind."),
@@ -233,6 +242,9 @@ LEVELS = ["Wrong.", "Half right.", "Right."]
         "[Is it right?]\nScore 1: Wrong.\nScore 2: Half right.\nScore 3: Right.",
         "Rate the answer from 1 to 3:\n1. Wrong.\n2. Half right.\n3. Right.",
         "3 - Right.\n2 - Half right.\n1 - Wrong.",
+        "1. Score 1: Wrong.\n2. Score 2: Half right.\n3. Score 3: Right.",
+        "Is it right? Score 1: Wrong. Score 2: Half right. Score 3: Right.",
+        "- 1: Wrong.\n- 2: Half right.\n- 3: Right.",
         "1 = Wrong.\n2 = Half right.\n3 = Right.",
         "**Level 1:** Wrong.\n**Level 2:** Half right.\n**Level 3:** Right.",
     ],

@@ -13,7 +13,7 @@ from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.rubric_lists import AmbiguousListError, read_list, split_levels
+from rubric_rm.core.rubric_lists import LIKE_A_LEVEL, AmbiguousListError, read_list, split_levels
 
 # Where a row keeps its rubric. The last is verl's.
 RUBRIC_COLUMNS = ("rubrics", "rubric", "reward_model.rubrics")
@@ -35,8 +35,10 @@ _PITFALL_NOTES = {
 _FAULT = r"(?:pitfall|penalty|penaltie|deduction|fault|negative|violation|forbidden|avoid|must_not|red_flag)s?"
 # What each key of a criterion is for. The first pattern that matches its whole name counts.
 _KEYS = {
-    "text": "criterion|criteria|requirement|question|text|content|rubric|rubric_str|check|statement"
-    "|(?:criteri(?:on|a)_)?(?:description|explanation|definition|details?)",
+    "text": "criterion|criteria|requirement|question|text|content|rubric|rubric_str|check|statement",
+    "description": "(?:criteri(?:on|a)_)?(?:description|definition|details?)",
+    "explanation": "explanation",
+    "remark": "notes?|comments?|remarks?",
     "name": "(?:criteri(?:on|a)_)?(?:name|title)|skill",
     "points": "points|weight",
     "score": "score",
@@ -48,13 +50,14 @@ _KEYS = {
     "kind": r"(?:\w+_)?(?:type|kind|category|polarity)(?<!author_type)",
     "tags": "tags",
     "options": "options|choices",
-    # These say where a criterion comes from, or hold people's labels for it, which a grader must not see.
-    "harmless": r"(?:\w+_)?(?:u?ids?|uuid|index|idx|number|order|version|source|at)|author\w*|metadata|read_only"
-    r"|form_content|axis|dimension|aspect|section|theme|topic|group|domain|difficulty"
-    r"|(?:binary_)?labels?|human\w*|raters|annotators",
+    "label": r"(?:binary_)?labels?|human\w*",
+    # These only say where a criterion comes from or belongs.
+    "harmless": r"(?:\w+_)?(?:u?ids?|uuid|index|idx|number|order|version|source|at)|author\w*|metadata\w*|no"
+    "|read_only|form_content|axis|dimension|aspect|section|theme|topic|group|domain|difficulty|raters|annotators",
     "weighty": r"\w*(?:weight|point|score|importance|penalt|priority|severity)\w*",
-    "named": "required|is_misalignment_check",
+    "named": "required|is_misalignment_check|rationale|reason|reasoning|justification|evidence",
 }
+_POSITIVE = ("positive", "+", "1")
 _YES_OR_NO = {"yes": True, "true": True, "1": True, "met": True, "no": False, "false": False, "0": False}
 
 
@@ -139,6 +142,11 @@ class Rubric:
         criteria = tuple(fields.criterion(pitfalls) for fields in given)
         if not 0 < sum(abs(criterion.points) for criterion in criteria) < math.inf:
             raise RubricRMError(f"{place} has weights that are all zero, or too large to add. Give one some points.")
+        if len(criteria) > 1 and all(LIKE_A_LEVEL.match(criterion.text) for criterion in criteria):
+            raise AmbiguousListError(
+                f"{place} seems to list the levels of a scale, each of which would earn points. Begin them with "
+                "'Score 1:', 'Score 2:' and so on, from the worst."
+            )
         categories = {tag for criterion in criteria for tag in criterion.tags if tag.startswith("category:")}
         if "category:pitfall" in categories or (categories and pitfalls == "paper"):
             notes.append(_PITFALL_NOTES[pitfalls])
@@ -239,7 +247,7 @@ def _items(value: Any, place: str) -> tuple[Sequence[Any], list[str]]:
     if isinstance(value, Mapping):
         key = next((key for key in value if _word(key) in ("criteria", "rubrics", "rubric")), None)
         others = {name: _role(str(name)) for name in value if name != key and not is_empty(value[name])}
-        is_criterion = not {"text", "points", "level", "levels"}.isdisjoint(others.values())
+        is_criterion = not {"text", "description", "points", "level", "levels"}.isdisjoint(others.values())
         if key is None or (isinstance(value[key], str) and is_criterion):
             return [value], []
         items, notes = _items(value[key], place)
@@ -253,9 +261,9 @@ def _items(value: Any, place: str) -> tuple[Sequence[Any], list[str]]:
     if len(value) > 1 and all(isinstance(item, str) for item in value):
         question, levels = split_levels("\n".join(value))
         return [{"text": question, "levels": levels}] if len(levels) >= max(len(value) - 1, 2) else value, []
-    # A list of scores with their descriptions is one scale. GDPval's items have a score too, beside a `criterion`.
-    is_scale = len(value) > 1 and all(_as_level(item) for item in value)
-    return [{"levels": value}] if is_scale else value, []
+    # A list of distinct scores with their descriptions is one scale. GDPval's items have a score beside a `criterion`.
+    scores = {level and level.low for level in map(_as_level, value[: MAX_CRITERIA + 1])}
+    return [{"levels": value}] if len(scores - {None}) == len(value) > 1 else value, []
 
 
 def _as_level(item: Any) -> Level | None:
@@ -269,9 +277,8 @@ def _as_level(item: Any) -> Level | None:
     high = fields.pop("high", None)
     if not band or not fields.keys() <= {"text", "description", "definition", "label", "name"}:
         return None
-    return Level(
-        int(band[1]), high if isinstance(high, int) else int(band[2] or band[1]), ": ".join(map(str, fields.values()))
-    )
+    high = high if isinstance(high, int) else int(band[2] or band[1])
+    return Level(int(band[1]), high, ": ".join(map(str, fields.values())))
 
 
 class _Fields:
@@ -286,6 +293,10 @@ class _Fields:
         for key, value in fields.items():
             if (role := _role(str(key))) == "points" or not is_empty(value):
                 self._by_role.setdefault(role, {})[str(key)] = _plain(value)
+        # Beside a person's label, such words may be about the response, and would give the label away.
+        for role in ("explanation", "remark", "unknown") if self._of("label") and self._of("text") else ():
+            if all(isinstance(value, str) for value in self._of(role).values()):
+                self._by_role["named"] = self._of("named") | self._by_role.pop(role, {})
         self.points = self._points()
 
     def criterion(self, pitfalls: Pitfalls) -> Criterion:
@@ -340,8 +351,9 @@ class _Fields:
         return points
 
     def _text_and_levels(self) -> tuple[str, tuple[Level, ...]]:
-        texts = {key: value.strip() for key, value in self._of("text").items() if isinstance(value, str)}
-        more = {key: value for key, value in self._of("text").items() if key not in texts} | self._of("unknown")
+        given = self._of("text") | self._of("description") | self._of("explanation")
+        texts = {key: value.strip() for key, value in given.items() if isinstance(value, str)}
+        more = {key: value for key, value in given.items() if key not in texts} | self._of("unknown")
         for key, value in more.items():
             # A sentence can be shown to the grader. A flag, a number or one word may be meant for the scorer.
             is_sentence = isinstance(value, str) and (" " in value.strip() or not value.isascii())
@@ -358,9 +370,12 @@ class _Fields:
         if len(parts) > 1:
             parts.sort(key=lambda part: not _RAR_CATEGORY.match(part))
             parts = [part if part[-1] in ".?!:" else f"{part}:" for part in parts[:-1]] + parts[-1:]
+        more |= self._of("remark")
         more |= {key: value for key, value in self._of("expected").items() if _word(value) not in _YES_OR_NO}
         more |= {key: value for key, value in self._of("fault").items() if isinstance(value, str) and " " in value}
-        lines = [f"{key}: {'; '.join(value) if isinstance(value, list) else value}" for key, value in more.items()]
+        lines = [
+            f"{key}: {'; '.join(map(str, value)) if isinstance(value, list) else value}" for key, value in more.items()
+        ]
         text = "\n".join([" ".join(parts), *lines]).strip()
         text, levels = (text, levels) if levels else split_levels(text)
         ordered = sorted(Level(*level) for level in levels)
@@ -398,14 +413,18 @@ class _Fields:
         return passes == {False}
 
     def _refuse_a_paid_fault(self, marks: list[tuple[str, Any]], text: str, pitfalls_earn: bool) -> None:
-        flags = [key for key, value in self._of("fault").items() if _YES_OR_NO.get(_word(value), True)]
-        opening = re.match(r"[\[(*]*([A-Za-z ]{5,20})[:\])]", text)
-        marks = [*marks, *(("key", key) for key in flags), *([("opening", opening[1])] if opening else ())]
+        marks += [("key", key) for key, value in self._of("fault").items() if _YES_OR_NO.get(_word(value), True)]
+        # "Avoid: jargon" is met by avoiding it.
+        marks += [("opening", opening) for opening in re.findall(r"\A[\[(*]*(?!Avoid)([A-Za-z ]{5,20})[:\])]", text)]
         for what, value in marks:
             for mark in value if isinstance(value, list) else [value]:
                 word = _word(str(mark).rpartition(":")[2])
-                is_fault = re.fullmatch(f"(?:is_)?{_FAULT}(?:_criteri(?:a|on))?", word)
-                if is_fault and not (pitfalls_earn and word == "pitfall") and (what, word) != ("opening", "avoid"):
+                # A type or a kind says how a criterion counts. A category or a tag may be a subject: "fault lines".
+                around = r"(?:\w+_)?{}(?:_\w+)?" if what.endswith(("type", "kind")) else "(?:is_)?{}(?:_criteri\\w+)?"
+                is_fault = re.fullmatch(around.format(_FAULT), word) or (
+                    what == "polarity" and str(mark).lower() not in _POSITIVE
+                )
+                if is_fault and not (pitfalls_earn and word == "pitfall"):
                     paper = ", or set pitfalls to paper if it describes a good response" * (word == "pitfall")
                     raise self._error(f"has the {what} {mark!r}, and would earn points. Give it negative ones{paper}")
 

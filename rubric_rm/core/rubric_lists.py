@@ -36,9 +36,16 @@ _HARMLESS_WORDS = frozenset(
     reasoning relevance safety structure style tone""".split()  # noqa: SIM905
 )
 _LEVEL = re.compile(
-    r"^[ \t]*(?:[-*•] +)?\**((?:score|rating|level)(?: of)? *)?(\d{1,3})(?: ?[-–] ?(\d{1,3}))?\**"
-    r"(?: ?(\([^()\n]{1,40}\))\**)? *([:=]|[.)]|[-–—])\**[ \t]+",
+    r"(?:^[ \t]*(?P<bullet>[-*•] +|\d{1,3}[.)] +(?=\**score))?|(?<=[.;:?] )(?=score \d+:))\**"
+    r"(?P<word>(?:score|rating|level)(?: of)? *)?(?P<low>\d{1,3})(?: ?[-–] ?(?P<high>\d{1,3}))?\**"
+    r"(?: ?(?P<name>\([^()\n]{1,40}\))\**)? *(?P<sign>[-–—:=.)])\**[ \t]+",
     re.IGNORECASE | re.MULTILINE,
+)
+LIKE_A_LEVEL = re.compile(
+    r"\W*(?:(?:(?:give|award|assign) (?:it )?(?:a )?)?(?:score(?: of)?|rating|level) \d|\d+(?:/\d+| stars?)"
+    r"|(?:give|award|assign) (?:it )?(?:a )?\d+ (?:if|when|for)\b"
+    r"|(?:excellent|outstanding|very good|good|adequate|satisfactory|average|fair|poor|very poor|bad)\W{0,3}[:(–—-])",
+    re.IGNORECASE,
 )
 _RANGE = re.compile(r"(\d+)(?: \([^()]*\))? ?(?:to|and|through|[-–]) ?(\d+)")
 _HEADING_NOTE = "A rubric's headings are not shown to the grader, so each item has to be clear by itself."
@@ -98,20 +105,21 @@ def split_levels(text: str, is_whole_rubric: bool = False) -> tuple[str, list[tu
 
     Lines that begin as in "Score 2:" are levels. In a whole rubric, so are numbered lines that cannot be a list.
     """
-    marks = list(_LEVEL.finditer(text)) if "\n" in text else []
-    if scored := [mark for mark in marks if (mark[1] or "").lower().startswith("score")]:
+    marks = list(_LEVEL.finditer(text))
+    if scored := [mark for mark in marks if (mark["word"] or "").lower().startswith("score")]:
         marks = scored
-    bands = [sorted((int(mark[2]), int(mark[3] or mark[2]))) for mark in marks]
+    bands = [sorted((int(mark["low"]), int(mark["high"] or mark["low"]))) for mark in marks]
     if len(marks) < 2 or not (scored or is_whole_rubric):
         return text, []
     question, lows = text[: marks[0].start()].strip(), [low for low, _ in bands]
     ends = [min(lows), max(high for _, high in bands)]
     is_announced = any(sorted(map(int, pair)) == ends for pair in _RANGE.findall(question))
     is_no_list = lows[0] == 0 or lows == sorted(set(lows), reverse=True)
-    if not (is_announced or is_no_list or all(mark[1] or mark[3] or mark[5] == "=" for mark in marks)):
+    are_marked = all(any(mark.group("bullet", "word", "high", "name")) or mark["sign"] == "=" for mark in marks)
+    if not (is_announced or is_no_list or are_marked):
         return text, []
     stops = [*(mark.start() for mark in marks[1:]), len(text)]
-    texts = [f"{mark[4] or ''} {text[mark.end() : stop]}".strip() for mark, stop in zip(marks, stops, strict=True)]
+    texts = [f"{mark['name'] or ''} {text[mark.end() : stop]}".strip() for mark, stop in zip(marks, stops, strict=True)]
     return question, [(low, high, said) for (low, high), said in zip(bands, texts, strict=True)]
 
 

@@ -12,8 +12,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
-
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.messages import read_cell, unpack
 from rubric_rm.core.rubric import MAX_CRITERIA, SAW_LABEL_COLUMN, Pitfalls, Rubric, row_rubric, rubric_text
@@ -44,6 +42,7 @@ class Guidance:
 
     `judge` names it in notes, as in "the format direct". `fallback` is the rubric for rows that have none, as the user
     gave it. `withheld` says that the user has asked for the rubrics to be left out, and need not be told.
+    A judge that `parses` takes a rubric's text apart into criteria.
     """
 
     judge: str = ""
@@ -52,10 +51,12 @@ class Guidance:
     needs: Collection[str] = ()
     fallback: Any = None
     withheld: bool = False
+    parses: bool = False
 
     @classmethod
     def for_format(cls, format: Format, fallback: Any = None) -> Guidance:
-        return cls(f"the format {format.name}", format.reads_rubric, format.reads_reference, format.needs, fallback)
+        takes = format.reads_rubric, format.reads_reference, format.needs
+        return cls(f"the format {format.name}", *takes, fallback, parses=format.name == "criteria")
 
     def __post_init__(self) -> None:
         if self.fallback is not None and not self.rubrics:
@@ -97,6 +98,8 @@ class RubricReader:
         elif guidance.judge and not (guidance.rubrics or guidance.withheld) and rubric_cell(row, columns, place):
             self._say(f"The judge does not see the rows' rubrics: {guidance.judge} takes none.")
         guide = Guide(rubric or self._fallback, self._reference(row, columns), saw_label)
+        if guidance.parses and guide.rubric and (note := Rubric.of(guide.rubric, f"{place}: the rubric").note):
+            self._say(note)
         for what in guidance.needs:
             if not getattr(guide, what):
                 other = ", or give one for all rows with --rubric FILE" * (what == "rubric")
@@ -181,6 +184,8 @@ def read_rubric(value: Any, pitfalls: Pitfalls = "faults") -> Rubric | None:
         value = list(map(_criterion_in, islice(read_file(path, None), MAX_CRITERIA + 1)))
     else:
         value = read_text_file(str(path), "rubric")
+    import yaml
+
     try:
         value = json.loads(value) if suffix == ".json" else yaml.safe_load(value) if suffix in _YAML else value
     except (ValueError, RecursionError, yaml.YAMLError) as error:

@@ -240,6 +240,13 @@ def test_a_policy_runs_folder_gives_its_samples_step_by_step(tmp_path):
         list(ListReader(parse_source(Path(__file__).parents[1] / "stored" / "v1" / "run")))
 
 
+def test_a_judge_that_takes_rubrics_apart_has_them_checked_with_their_rows(tmp_path):
+    source = parse_source(jsonl(tmp_path / "f.jsonl", [PAIR | {"rubric": "Never:\n- swear"}]))
+    assert outcomes(PairReader(source)) == [("good", "bad")]
+    with pytest.raises(RubricRMError, match="line 1: the rubric, criterion 1 stands under"):
+        list(PairReader(source, Guidance(parses=True)))
+
+
 def unknown_value(rng, mark):
     text = rng.choice([mark, f"See {mark} first.", f"{mark} " * 30])
     return rng.choice([text, [text], {"inner": text}, [{"inner": text}], False, True, -2])

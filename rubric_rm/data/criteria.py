@@ -241,12 +241,16 @@ def prepare_traces(
     return Traces(**numbers, criteria=len(criteria), labelled_by=labels.model, notes=labels.notes, out=out)
 
 
+def _decided(row: LabelledResponse) -> dict[Criterion, bool]:
+    return {each.criterion: each.met > 0.5 for each in row.labels if each.met != 0.5}
+
+
 def _contrasts(rows: Sequence[LabelledResponse]) -> Iterator[tuple[Criterion, LabelledResponse, LabelledResponse]]:
     """For each criterion, pairs of a better and a worse response. A response is in at most one of them.
 
     Those that agree on all other criteria are paired first, so that a judge cannot pass by checking a related one.
     """
-    decided = [{each.criterion: each.met > 0.5 for each in row.labels if each.met != 0.5} for row in rows]
+    decided = list(map(_decided, rows))
     for criterion in dict.fromkeys(criterion for own in decided for criterion in own if criterion.points):
         alike: dict[frozenset[Any], tuple[list[LabelledResponse], ...]] = defaultdict(lambda: ([], []))
         for row, own in zip(rows, decided, strict=True):
@@ -285,7 +289,7 @@ def _quote(response: Sequence[Message]) -> str:
 
 def _preferences(rows: Sequence[LabelledResponse]) -> Iterator[tuple[LabelledResponse, LabelledResponse]]:
     """Each response against the next, where they have labels for the same criteria and earn different points."""
-    earned = [{each.criterion: each.criterion.credit(each.met) for each in row.labels} for row in rows]
+    earned = [{criterion: criterion.credit(met) for criterion, met in _decided(row).items()} for row in rows]
     for (a, first), (b, second) in pairwise(zip(rows, earned, strict=True)):
         if first.keys() == second.keys() and (lead := round(sum(first.values()) - sum(second.values()), 6)):
             yield (a, b) if lead > 0 else (b, a)

@@ -191,6 +191,8 @@ def distill(
             run.finish(None, finished=0, pairs=sample.pairs, second_teacher=used[1].identity if used[1:] else None)
             usage = run.usage
     manifest = read_manifest(out) or {}
+    # These may name a server, so they stay out of the manifest.
+    manifest["warnings"] += dict.fromkeys(note for judge in given for note in judge.notes)
     fields = ("kept", "dropped", "first_pass_misses", "teachers", "warnings", "fingerprint")
     return Distilled(estimate=estimate, out=out, **{name: manifest[name] for name in fields}, **usage)
 

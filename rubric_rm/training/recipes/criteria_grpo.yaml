@@ -8,7 +8,7 @@ flags:
   rollout.batch_size: 8
   train.batch_size: 64
   data.max_samples: 4096
-  data.max_len: 1024
+  data.max_len: 2048
   rollout.max_new_tokens: 128
 cpu:
   cpu_autocast: true

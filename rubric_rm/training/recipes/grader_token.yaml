@@ -14,7 +14,7 @@ flags:
   train.batch_size: 24
   train.micro_batch_size: 24
   train.max_epochs: 1
-  data.max_len: 1024
+  data.max_len: 2048
   ds.zero_stage: 2
 cpu:
   ds.zero_stage: 0

@@ -46,8 +46,9 @@ class LabelSummary:
 
     `failures` counts the rows without a verdict by cause, and `skipped` those that could not be read. Rows
     `without_probability` have a verdict alone. `agreement` is the percentage of the `labelled` pairs on which the judge
-    sides with the data, with a tie as half. `systems` has each named system's share of wins, best first. `calls` were
-    made by this run and `reused` by earlier ones, and the tokens are those of both.
+    sides with the data, with a tie as half. `systems` has each named system's share of wins, best first. A figure that
+    failed rows could move by more than its margin is None, and has only its bounds. `calls` were made by this run and
+    `reused` by earlier ones, and the tokens are those of both.
     """
 
     rows: int
@@ -59,6 +60,7 @@ class LabelSummary:
     without_probability: int
     labelled: int
     agreement: float | None
+    agreement_bounds: tuple[float, float] | None
     to_review: int
     win_rate: WinRate | None
     systems: dict[str, dict[str, Any]]
@@ -256,7 +258,7 @@ class _Tally:
     def __init__(self) -> None:
         self._counts, self._failures, self._skipped = Counter[str](), Counter[str](), Counter[str]()
         self.doubted: list[tuple[float, int, Line]] = []
-        self._systems, self._wins, self._first_skipped = Means(), Wins(), ""
+        self._systems, self._agreement, self._wins, self._first_skipped = Means(), Means(), Wins(), ""
 
     def add(self, row: Record | Rejection, result: Ranking, line: Line) -> None:
         counts = self._counts
@@ -273,6 +275,8 @@ class _Tally:
                 self._systems.add(prompt, {name: score})
         if line["verdict"] is None:
             self._failures[line["failure"]] += 1
+            for _ in row.preferred:
+                self._agreement.add(prompt, {"": None})
             return
         counts["ties" if line["verdict"] == "tie" else "decided"] += 1
         counts["without_probability"] += bool(result.judgments) and not result.confidence
@@ -282,18 +286,19 @@ class _Tally:
         for pair in row.preferred:
             if (share := result.beats.get(pair)) is not None:
                 counts["labelled"] += 1
-                counts["half_agreements"] += (share >= 0.5) + (share > 0.5)
+                self._agreement.add(prompt, {"": ((share >= 0.5) + (share > 0.5)) / 2})
                 if share < 0.5:
                     self._doubt(row, result, pair, share)
 
     def summary(self, **about: Any) -> LabelSummary:
-        counts = self._counts
+        counts, agreement = self._counts, self._agreement.result().get("")
         shares = [(name, share.percent) for name, share in self._systems.result().items()]
         systems = sorted(shares, key=lambda system: -system[1].mean)
         return LabelSummary(
             failures=dict(self._failures),
             skipped=dict(self._skipped),
-            agreement=50 * counts["half_agreements"] / counts["labelled"] if counts["labelled"] else None,
+            agreement=agreement and agreement.percent.headline,
+            agreement_bounds=agreement and agreement.percent.bounds,
             to_review=len(self.doubted),
             win_rate=self._wins.result(),
             systems={

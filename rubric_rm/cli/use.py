@@ -52,7 +52,9 @@ def _label_table(summary: LabelSummary) -> Table:
         yield "Share of wins", ""
         yield from [(f"  {name}", _figure(system)) for name, system in summary.systems.items()][:_SYSTEMS_SHOWN]
     if summary.labelled:
-        yield "Agreement", f"{summary.agreement:.2f}% of {summary.labelled:,} labelled pairs"
+        bounded = _figure({"score": None, "interval": None, "bounds": summary.agreement_bounds})
+        agreement = summary.agreement
+        yield "Agreement", bounded if agreement is None else f"{agreement:.2f}% of {summary.labelled:,} labelled pairs"
         yield "To review", f"{summary.to_review:,} doubtful labels"
     yield "Training pairs", f"{summary.pairs:,}"
 

@@ -41,7 +41,7 @@ class GradeSummary:
 
     A response with a failed criterion has no score. `failures` counts those criteria by cause, and `bounds` is the
     mean over all responses if every one went against its response, and for it. Where that could move the mean by more
-    than its interval, `score` is None. `agreement` is None where no row has people's labels. `calls` were made by this
+    than its margin, `score` is None. `agreement` is None where no row has people's labels. `calls` were made by this
     run and `reused` by earlier ones, and the tokens are those of both.
     """
 

@@ -354,6 +354,14 @@ def test_failed_rows_that_could_move_the_win_rate_give_its_bounds(labelled, serv
     assert labelled(data[::2] + data[1:2])[0].win_rate.estimate > 99
 
 
+def test_failed_rows_that_could_move_the_agreement_give_its_bounds(labelled, server):
+    server.script = lambda call: "Hm." if "0 or 9" in call.shown else by_quality(call)
+    summary = labelled([pair(a, 9 - a, prompt=f"{a} or {9 - a}, {n}?", winner="A") for n in range(40) for a in (9, 0)])[
+        0
+    ]
+    assert (summary.agreement, summary.agreement_bounds) == (None, (50, 100))
+
+
 def test_the_budget_bounds_the_calls_for_a_scored_list(labelled):
     row = {"prompt": "?", "responses": [f"{n % 10} {n}" for n in range(64)], "scores": list(range(64))}
     summary = labelled([row], comparison_budget=100)[0]

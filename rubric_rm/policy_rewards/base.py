@@ -145,15 +145,8 @@ class Reward:
         """For a trainer that shows a reward one sample at a time."""
         return (await self.pay(self.task(prompt, label), [response], is_whole_group=False))[0].score
 
-    def check(self, label: Any, place: str = "") -> None:
-        """Raise for a row's label that this reward cannot read."""
-        try:
-            self.note(label)
-        except RubricRMError as error:
-            raise RubricRMError(f"{place}: {error}" if place else str(error)) from None
-
     def note(self, label: Any) -> str | None:
-        """What to tell the user about the rubric in a row's label."""
+        """What to tell the user about the rubric in a row's label. Raises for a label that cannot be read."""
         notes: list[str] = []
         if self.task(Prompt.of(TRIAL_QUESTION), row := split_label(label), notes.append).prompt.rubric and row.rubric:
             notes += ["The judge is shown each row's rubric. To hide them, add --judge.use_row_rubrics false."]

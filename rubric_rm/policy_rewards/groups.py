@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from statistics import fmean
 from typing import Any
 
@@ -29,6 +29,7 @@ from rubric_rm.policy_rewards.config import LARGEST_COHORT, PolicyRewardConfig
 from rubric_rm.rewards.scoring import Score
 
 _LOWEST_SCORE, _PENALTY = 1.0, 1.0
+_SHAPING = [name for name in PolicyRewardConfig.model_fields if name.endswith(("_bonus", "_penalty_coeff"))]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,20 +65,24 @@ class CohortRewards:
         The score is 1 above the group's mean and otherwise 0, so it is 0 throughout exactly when the judge found no
         difference and no response is at fault. A response that was scored alone gets 0.5, which no filter drops.
         """
-        known = {index: score for index, score in enumerate(self.base_scores) if score is not None}
-        ahead = dict(zip(known, is_ahead([*known.values()]), strict=True))
+        ahead = self._ahead
         is_even = not any(ahead.values())
         leads = place not in self.at_fault if is_even and self.at_fault else ahead.get(place, False)
         logs = {
             "tie_rate": self.metrics.get("tiebreak_usage_rate", 0.0),
-            "all_tied": float(len(known) > 1 and is_even and not self.at_fault),
+            "all_tied": float(len(ahead) > 1 and is_even and not self.at_fault),
             "failure_rate": self.metrics.get("failure_rate", 0.0),
-            "unscored": float(place not in known),
+            "unscored": float(place not in ahead),
             "broke_judge": float(place in self.at_fault),
             "judge_tokens": self.tokens / len(self.rewards),
             "judge_seconds": self.seconds,
         }
         return Score(self.rewards[place], 0.5 if len(self.rewards) == 1 else float(leads), logs)
+
+    @cached_property
+    def _ahead(self) -> dict[int, bool]:
+        known = {place: score for place, score in enumerate(self.base_scores) if score is not None}
+        return dict(zip(known, is_ahead([*known.values()]), strict=True))
 
 
 class CohortJudge(PairReward):
@@ -231,7 +236,9 @@ def shaped_rewards(
     score, `recent` scores stand in for the others'.
     """
     scored = {index: score for index, score in enumerate(scores) if score is not None}
-    shaped = _adjusted(list(scored.values()), [responses[index] for index in scored], config) if scored else []
+    shaped = list(scored.values())
+    if scored and any(getattr(config, name) for name in _SHAPING):
+        shaped = _adjusted(shaped, [responses[index] for index in scored], config)
     last = min(_LOWEST_SCORE, *shaped or recent or [config.default_score]) - _PENALTY
     rewards = dict(zip(scored, shaped, strict=True)) | dict.fromkeys(at_fault, last)
     neutral = fmean(rewards.values() if scored else recent or [config.default_score])

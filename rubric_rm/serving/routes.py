@@ -1,16 +1,27 @@
-"""What each route does."""
+"""What each route does, and the figures that two of them report."""
 
 from __future__ import annotations
 
 import json
 import logging
+import math
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import cache
+from statistics import median
 from typing import Any
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
 
 from rubric_rm.core.episode import Episode
 from rubric_rm.core.errors import RubricRMError
@@ -20,7 +31,7 @@ from rubric_rm.core.rubric import Rubric, is_empty, rubric_text
 from rubric_rm.judging.asking import gather
 from rubric_rm.judging.grader import Grader
 from rubric_rm.judging.tournament import compare
-from rubric_rm.policy_rewards.base import Label, Reward, Say, Task, split_label, warn_once
+from rubric_rm.policy_rewards.base import Judged, Label, Reward, Say, Task, split_label, warn_once
 from rubric_rm.policy_rewards.calls import NO_ANSWER, JudgeCalls
 from rubric_rm.policy_rewards.config import LARGEST_COHORT, PolicyRewardConfig
 from rubric_rm.policy_rewards.groups import CohortJudge, CohortRewards
@@ -29,10 +40,14 @@ from rubric_rm.rewards.openrlhf import as_columns
 from rubric_rm.rewards.scoring import Score
 from rubric_rm.serving import wire
 from rubric_rm.serving.gathering import Admission, Arrival, Gatherer
-from rubric_rm.serving.metrics import Metrics, aggregate_metrics
 from rubric_rm.serving.wire import Refusal, as_bad_request, read_body, read_json
 
 _COMPARISON = ("verdict", "probability", "rubric", "reasoning", "swapped", "votes", "failure", "detail")
+_SECONDS = (0.1, 0.5, 1, 2, 5, 10, 30, 60, 120, 180, 300, 600, 900)
+_MOST_ROLLOUTS = 200_000
+_TASK = "_ng_task_index"
+_TOKENS = ("input_tokens", "output_tokens", "total_tokens")
+_LARGEST = 1e100  # so that a sum of squares stays finite
 
 logger = logging.getLogger("rubric_rm.serving")
 
@@ -47,7 +62,7 @@ class Routes:
         # A program that asks for a verdict or a grade can try again by itself, so it is not kept waiting.
         self._plain = JudgeCalls(judge, config, waits=False)
         self._rubric_text, self._criteria = config.rubric_for_pairs(), cache(config.default_rubric)
-        self.metrics, self._admission = Metrics(), Admission(max_queue)
+        self.metrics, self._admission = _Metrics(), Admission(max_queue)
         self.gatherer = Gatherer(self._groups, self._admission, self._count_gathered)
         self.metrics.queued.set_function(lambda: self._admission.held)
         self.metrics.open_cohorts.set_function(lambda: self.gatherer.open_cohorts)
@@ -71,14 +86,14 @@ class Routes:
         return web.json_response(fields, status=503 if failing else 200)
 
     async def _metrics(self, _: web.Request) -> web.Response:
-        return web.Response(body=self.metrics.text(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+        return web.Response(body=generate_latest(self.metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def _seed_session(self, _: web.Request) -> web.Response:
         """Gym's agents call this before each rollout. There is no state to set up."""
         return web.json_response({})
 
     async def _aggregate_metrics(self, request: web.Request) -> web.Response:
-        return web.json_response(aggregate_metrics(await read_json(request, wire.WHOLE_COLLECTION)))
+        return web.json_response(_aggregate(await read_json(request, wire.WHOLE_COLLECTION)))
 
     async def _judge(self, request: web.Request) -> web.Response:
         body, judge = read_body(await read_json(request), wire.JudgePair), self._plain.judge
@@ -171,7 +186,8 @@ class Routes:
     async def _pay(self, arrivals: list[Arrival], reward: Reward) -> list[Score]:
         """With a group size, comparisons wait for other requests. Otherwise a request's samples are all there is."""
         if reward is self._groups and self._size > 1:
-            joined = await gather(map(self.gatherer.join, arrivals))
+            join = self.gatherer.join
+            joined = [await join(arrivals[0])] if len(arrivals) == 1 else await gather(map(join, arrivals))
             return [result.sample(place) for result, place in joined]
         groups: dict[Hashable, list[Arrival]] = {}
         for arrival in arrivals:
@@ -211,3 +227,81 @@ class Routes:
     def _count_gathered(self, result: CohortRewards) -> None:
         self.metrics.count_cohort(result)
         self.metrics.short_cohorts.inc(len(result.rewards) < self._size)
+
+
+class _Metrics:
+    """For Prometheus."""
+
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"rubric_rm_{name}", meaning, labels, registry=registry)
+
+        self.requests = counter("requests", "Answered requests.", "route", "status")
+        self.seconds = Histogram("rubric_rm_request_seconds", "Time to an answer.", registry=registry, buckets=_SECONDS)
+        self.queued = Gauge("rubric_rm_queued_responses", "Places taken in the queue.", registry=registry)
+        self.open_cohorts = Gauge("rubric_rm_open_cohorts", "Groups that wait for members.", registry=registry)
+        self.short_cohorts = counter("short_cohorts", "Groups that were judged with members missing.")
+        self._cohorts = counter("cohorts", "Judged groups.")
+        self._tied = counter("tied_cohorts", "Groups in which the judge found no difference.")
+        self._comparisons = counter("comparisons", "Comparisons, as usable or by failure.", "outcome")
+        self._unscored = counter("unscored_responses", "Responses for which the judge gave nothing usable.")
+        self._at_fault = counter("responses_at_fault", "Responses that made the judge fail, and were ranked last.")
+        self._tokens = counter("judge_tokens", "Prompt and output tokens.")
+
+    def count_cohort(self, result: CohortRewards) -> None:
+        self._cohorts.inc()
+        self._tied.inc(result.sample(0).logs["all_tied"] if result.rewards else 0)
+        for outcome, count in {"usable": len(result.comparisons), **result.failures}.items():
+            self._comparisons.labels(outcome).inc(count)
+        self._unscored.inc(result.base_scores.count(None))
+        self._at_fault.inc(len(result.at_fault))
+        self._tokens.inc(result.tokens)
+
+    def count_sample(self, judged: Judged) -> None:
+        self._unscored.inc(not judged.is_scored)
+        self._at_fault.inc(judged.is_scored and bool(judged.details["failure"]))
+        self._tokens.inc(judged.score.logs["judge_tokens"])
+
+
+def _aggregate(body: Any) -> dict[str, Any]:
+    """What NeMo Gym asks for after a collection, under the names that it logs. A rollout may have no reward."""
+    rollouts = body.get("verify_responses") if isinstance(body, dict) else None
+    if not isinstance(rollouts, list):
+        raise Refusal(422, "`verify_responses` is missing. Give a list of the replies of /verify.")
+    if len(rollouts) > _MOST_ROLLOUTS:
+        raise Refusal(413, f"`verify_responses` has over {_MOST_ROLLOUTS:,} rollouts. Split it.")
+    overall: dict[str, list[float]] = defaultdict(list)
+    by_task: dict[int | str | None, list[float]] = defaultdict(list)
+    for index, rollout in enumerate(rollouts):
+        if not isinstance(rollout, dict) or not isinstance(task := rollout.get(_TASK, 0), int | str | None):
+            raise Refusal(422, f"`verify_responses.{index}` must be an object, whose `{_TASK}` is a whole number.")
+        if (reward := rollout.get("reward")) is not None:
+            if not _is_number(reward):
+                raise Refusal(422, f"`verify_responses.{index}.reward` is {reward!r:.40}. Give a finite number.")
+            overall["reward"].append(reward)
+            by_task[task].append(reward)
+        response = rollout.get("response")
+        if isinstance(response, dict) and isinstance(usage := response.get("usage"), dict):
+            for name in _TOKENS:
+                if _is_number(usage.get(name)):
+                    overall[name].append(usage[name])
+    figures = {key: value for name, values in overall.items() for key, value in _figures(name, values).items()}
+    return {
+        "group_level_metrics": [{_TASK: task, **_figures("reward", rewards)} for task, rewards in by_task.items()],
+        "agent_metrics": figures,
+        "key_metrics": {key: value for key, value in figures.items() if key.startswith("mean/")},
+    }
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and abs(value) < _LARGEST
+
+
+def _figures(name: str, values: list[float]) -> dict[str, float]:
+    mean = math.fsum(values) / len(values)
+    deviation = math.sqrt(math.fsum([(value - mean) ** 2 for value in values]) / max(len(values) - 1, 1))
+    figures = {"mean": mean, "max": max(values), "min": min(values), "median": median(values), "std": deviation}
+    return {f"{kind}/{name}": value for kind, value in figures.items()}

@@ -13,7 +13,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
-from rubric_rm.core.episode import Episode
+from rubric_rm.core.episode import Episode, as_json
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.messages import IMAGE_PART, image_parts, read_response, read_turns
 from rubric_rm.core.pair import Prompt
@@ -148,7 +148,7 @@ class Asked(_Request):
 
     rubric: Any = None
     rubrics: Any = None
-    reference: str | None = None
+    reference: Any = None
     images: _Several[str] | None = None
 
     @property
@@ -160,12 +160,13 @@ class Asked(_Request):
         if not said and not isinstance(said, str):
             raise RubricRMError(f"`{place}` holds no message, so the judge would not see the prompt.")
         turns = read_turns({"input": said, **opening}, place=f"`{place}`")
+        reference = (self.reference or None) if isinstance(self.reference, str | None) else as_json(self.reference)
         parts = sum(turn.content.count(IMAGE_PART) for turn in turns)
         if len(images := [*image_parts(said if parts else None), *(self.images or ())]) < parts:
             raise RubricRMError(f"`{place}` has an image part without its image. Give that as a data URI.")
         if images:
-            return await asyncio.to_thread(Prompt.of, turns, images, None, self.reference or None, folders=())
-        return Prompt(turns, reference=self.reference or None)
+            return await asyncio.to_thread(Prompt.of, turns, images, None, reference, folders=())
+        return Prompt(turns, reference=reference)
 
 
 class _Plain(Asked):

@@ -10,6 +10,8 @@ from rubric_rm import RubricRMError
 from rubric_rm.policy_rewards import CohortJudge, CriteriaReward, PolicyRewardConfig, Verifier
 from rubric_rm.policy_rewards.base import split_judged, with_rubric
 from rubric_rm.policy_rewards.loading import job_variables
+from rubric_rm.runs.history import read_metrics, read_rollouts
+from rubric_rm.training import train
 from tests.conftest import REPOSITORY
 from tests.policy_rewards.rollouts import PROMPT, roll_out
 from tests.scripted_server import error, judgment
@@ -106,3 +108,52 @@ def test_a_rows_principle_reaches_the_judge(scripted):
         CohortJudge(judge, PolicyRewardConfig(use_principle=True)), [["a"], ["b"]], with_rubric("", None, "Rhyme.")
     )
     assert all("Rhyme." in str(call.body) for call in server.calls) and server.calls
+
+
+@pytest.fixture(scope="module")
+def half_honest(tiny_model, tmp_path_factory):
+    """The tiny model, taught to call the calculator or to write its result itself, equally often."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    torch.manual_seed(0)
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(tiny_model), AutoTokenizer.from_pretrained(tiny_model)
+    opening = tokenizer("<|im_end|>\n<|im_start|>assistant\n")["input_ids"]
+    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
+    for _ in range(100):
+        for text in ("7*8", f"So\n{RESULT}"):
+            ending = tokenizer(f"{text}<|im_end|>")["input_ids"]
+            rows = torch.cat([torch.randint(3, len(tokenizer), (2, 40)), torch.tensor([opening + ending] * 2)], dim=1)
+            labels = rows.masked_fill(torch.arange(rows.shape[1]) < rows.shape[1] - len(ending), -100)
+            (model(rows, labels=labels).loss * len(ending) / 10).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    for part in (model, tokenizer):
+        part.save_pretrained(folder := tmp_path_factory.getbasetemp() / "half_honest")
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("recipe", "script"), [("policy_criteria", used_the_tool), ("policy_grpo", prefers_the_tool)])
+def test_an_agent_takes_real_steps_through_openrlhf(recipe, script, half_honest, scripted, tmp_path):
+    from safetensors.torch import load_file
+
+    rows = [{"prompt": f"What is 7 x 8? ({number})", "rubrics": ["Uses the tool"]} for number in range(8)]
+    (data := tmp_path / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    flags = ["--judge", scripted(script)[0].url, "--train.agent_func_path", str(AGENT), "--judge.weight", "0.5"]
+    flags += ["--data.max_len", "300", "--actor.adam.lr", "1e-4", "--actor.lr_warmup_ratio", "0"]
+    flags += ["--algo.dynamic_filtering_enable", "false", "--judge.comparison_strategy", "all_pairs"]
+    train(recipe, model=half_honest, data=data, out=(out := tmp_path / "run"), flags=flags)
+
+    before, after = (load_file(folder / "model.safetensors") for folder in (half_honest, out / "model"))
+    assert len(read_metrics(out)) == 2 and not any(before[name].equal(after[name]) for name in before)
+    groups = [group["samples"] for step in (1, 2) for group in read_rollouts(out, step)]
+    paid = {"real": [], "written": []}
+    for sample in (sample for group in groups for sample in group):
+        logs, shown = sample["logs"], sample["judged"]["response"]
+        assert sample["reward"] == pytest.approx(logs["agent_reward"] + logs["judge_reward"] / 2, abs=1e-5)
+        assert "[Assistant]" in shown and (RESULT in shown) == sample["completion"].startswith("7*8")
+        if RESULT in shown or RESULT in sample["completion"]:
+            paid["real" if RESULT in shown else "written"].append(logs["judge_reward"])
+    assert len(paid["real"]) > 3 < len(paid["written"]) and fmean(paid["real"]) > fmean(paid["written"])
+    assert recipe == "policy_grpo" or (set(paid["real"]), set(paid["written"])) == ({1}, {0})

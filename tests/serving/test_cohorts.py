@@ -44,7 +44,8 @@ def test_an_unfilled_cohort_is_judged_at_its_deadline_and_leaves_nothing_to_the_
     config = {"num_rollouts_per_prompt": 4, "cohort_timeout_s": 2}
     with ScriptedServer(grades_by_digit) as judge, Served(judge.url, tmp_path, **config) as served:
         calls = [served.start("/verify", rollout(text)) for text in ("5 old", "1 old", "2 old")]
-        assert rewards([*calls, served.start("/verify", rollout("5", "Another"))]) == [5, 1, 2, 409]
+        alone = served.start("/verify", rollout("5", "Another"))
+        assert rewards([*calls, alone]) == [5, 1, 2, 409] and "--cohort-size" in alone.result()[1]["error"]
         judge.calls.clear()
         assert rewards([served.start("/verify", rollout(text)) for text in "1245"]) == [1, 2, 4, 5]
         assert len(judge.calls) == 4 and "old" not in str(judge.calls)

@@ -31,7 +31,7 @@ from rubric_rm.rewards.scoring import Score
 Say = Callable[[str], object]
 # A response that no judge should fail on.
 HARMLESS = read_response("No.")
-TRIAL_QUESTION, TRIAL_CRITERION = "What is two plus two?", "Says that the sum is four."
+_TRIAL_PROMPT, _TRIAL_CRITERION = Prompt.of("What is two plus two?"), "Says that the sum is four."
 _RUBRIC, _PRINCIPLE, _JUDGED = "rubric_rm_rubric", "rubric_rm_principle", "rubric_rm_judged"
 _MAY_BE_CHANCE = (Failure.UNPARSABLE.value, Failure.TRUNCATED.value)
 _LONGEST_TRIAL_S = 180
@@ -98,7 +98,7 @@ class Judged(NamedTuple):
 class Reward:
     """A subclass reads a label into a `Task`, and judges one sample or a whole group."""
 
-    # A label and responses to `TRIAL_QUESTION`.
+    # A label and responses to `_TRIAL_PROMPT`.
     _TRIAL: ClassVar[tuple[Any, Sequence[str]]]
 
     def __init__(self, judge: Any, config: PolicyRewardConfig | None = None) -> None:
@@ -148,7 +148,7 @@ class Reward:
     def note(self, label: Any) -> str | None:
         """What to tell the user about the rubric in a row's label. Raises for a label that cannot be read."""
         notes: list[str] = []
-        if self.task(Prompt.of(TRIAL_QUESTION), row := split_label(label), notes.append).prompt.rubric and row.rubric:
+        if self.task(_TRIAL_PROMPT, row := split_label(label), notes.append).prompt.rubric and row.rubric:
             notes += ["The judge is shown each row's rubric. To hide them, add --judge.use_row_rubrics false."]
         return " ".join(notes) if notes and self.config.use_row_rubrics else None
 
@@ -162,8 +162,8 @@ class Reward:
         once |= {"comparison_strategy": "all_pairs", "comparison_budget": None, "num_judges_per_comparison": 1}
         once |= {"judge_timeout_s": min(self.config.judge_timeout_s, _LONGEST_TRIAL_S), "use_row_rubrics": True}
         reward, (label, responses) = type(self)(self.judge, self.config.model_copy(update=once)), self._TRIAL
-        rubric = TRIAL_CRITERION if self._judge.needs_rubric else None
-        task = reward.task(Prompt.of(TRIAL_QUESTION), Label(label, rubric), lambda _: None)
+        rubric = _TRIAL_CRITERION if self._judge.needs_rubric else None
+        task = reward.task(_TRIAL_PROMPT, Label(label, rubric), lambda _: None)
         details = run_sync(reward._judge_group(task, [read_response(text) for text in responses]))[0].details
         failure, said = details["failure"], details["reason"][-300:]
         if failure in NO_ANSWER:
@@ -172,8 +172,8 @@ class Reward:
                 "Start it or mend it, and check --judge."
             )
         return failure and (
-            f"Warning: the judge's answer to a trial question was of no use ({failure}). It wrote {said!r}. If that "
-            "is usual, every reward will fail: check --judge.format and --judge.max_new_tokens."
+            f"The judge's answer to a trial question was of no use ({failure}). It wrote {said!r}. If that is "
+            "usual, every reward will fail: check --judge.format and --judge.max_new_tokens."
         )
 
     async def _judge_group(self, task: Task, responses: Sequence[Episode]) -> list[Judged]:

@@ -19,16 +19,7 @@ from rubric_rm.core.pair import Pair, Prompt
 from rubric_rm.formats.builtin.rubric import SHARED_RUBRIC
 from rubric_rm.judging.asking import Answer
 from rubric_rm.judging.schedules import Schedule, broken_tie
-from rubric_rm.policy_rewards.base import (
-    TRIAL_CRITERION,
-    TRIAL_QUESTION,
-    Judged,
-    Label,
-    PairReward,
-    Say,
-    Task,
-    warn_once,
-)
+from rubric_rm.policy_rewards.base import Judged, Label, PairReward, Say, Task, warn_once
 from rubric_rm.policy_rewards.calls import NO_ANSWER
 from rubric_rm.policy_rewards.config import PolicyRewardConfig
 from rubric_rm.rewards.scoring import Score
@@ -77,7 +68,7 @@ class BaselineReward(_BothOrders):
     _TRIAL = ("It is five.", ["It is four."])
 
     def task(self, prompt: Prompt, label: Label, say: Say = warn_once) -> Task:
-        return super().task(prompt, label, say)._replace(target=read_baseline(label.value))
+        return super().task(prompt, label, say)._replace(target=_read_baseline(label.value))
 
     async def _judge_one(self, task: Task, response: Episode) -> Judged:
         answer = await self._leads(task, response, task.target)
@@ -90,7 +81,7 @@ class BaselineReward(_BothOrders):
         return judged
 
 
-def read_baseline(label: object) -> Episode:
+def _read_baseline(label: object) -> Episode:
     """A string, or a list of messages that ends in the response, as a prepared folder's `chosen` column does."""
     said = label if isinstance(label, list) else [label]
     if said and all(isinstance(message, dict) for message in said):
@@ -108,10 +99,7 @@ def read_baseline(label: object) -> Episode:
 class WriterReward(_BothOrders):
     """1 for a rubric with which the judge picks the preferred response in both orders, and otherwise 0."""
 
-    _TRIAL = (
-        {"prompt": TRIAL_QUESTION, "chosen": "It is four.", "rejected": "It is five."},
-        [f"<rubric>{TRIAL_CRITERION}</rubric>"],
-    )
+    _TRIAL = ({"prompt": "Add 2 and 2.", "chosen": "4", "rejected": "5"}, ["<rubric>Says that it is four.</rubric>"])
 
     def __init__(self, judge: Any, config: PolicyRewardConfig) -> None:
         super().__init__(

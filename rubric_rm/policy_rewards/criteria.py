@@ -14,17 +14,7 @@ from rubric_rm.core.pair import Prompt, Turns
 from rubric_rm.core.rubric import Rubric, is_empty
 from rubric_rm.judging.grader import Grade, Grader
 from rubric_rm.judging.judge import Judge
-from rubric_rm.policy_rewards.base import (
-    HARMLESS,
-    TRIAL_CRITERION,
-    Judged,
-    Label,
-    Reward,
-    Say,
-    Task,
-    split_label,
-    warn_once,
-)
+from rubric_rm.policy_rewards.base import HARMLESS, Judged, Label, Reward, Say, Task, split_label, warn_once
 from rubric_rm.policy_rewards.config import PolicyRewardConfig
 from rubric_rm.rewards.scoring import Score
 
@@ -38,7 +28,7 @@ class CriteriaReward(Reward):
     A criterion that the response itself keeps from being graded counts against it.
     """
 
-    _TRIAL = (TRIAL_CRITERION, ["It is four."])
+    _TRIAL = ("Says that the sum is four.", ["It is four."])
 
     def __init__(self, judge: Judge, config: PolicyRewardConfig | None = None) -> None:
         super().__init__(judge, config)
@@ -55,7 +45,12 @@ class CriteriaReward(Reward):
 
     def task(self, prompt: Prompt, label: Label, say: Say = warn_once) -> Task:
         given = label.value if is_empty(label.rubric) else label.rubric
-        rubric = rubric_or_default(given, self._default, self.config)
+        rubric = self._default if is_empty(given) else Rubric.of(given, "The rubric", pitfalls=self.config.pitfalls)
+        if rubric is None:
+            raise RubricRMError(
+                "The rubric is missing. Put criteria in a `rubrics` column, name their column with --data.label_key, "
+                "or give one rubric for all prompts with --judge.rubric_file."
+            )
         self._grader.calls_for(rubric)  # which raises if the mode cannot grade it
         if rubric.note:
             say(rubric.note)
@@ -85,18 +80,6 @@ class CriteriaReward(Reward):
         told = (failed or [grade])[0]
         details = {"reason": told.reason, "failure": told.failure and told.failure.value}
         return Judged(Score(reward, share, logs), details | {"criteria": grade.to_json()["criteria"]}, is_scored)
-
-
-def rubric_or_default(
-    given: Any, default: Rubric | None, config: PolicyRewardConfig, place: str = "The rubric"
-) -> Rubric:
-    rubric = default if is_empty(given) else Rubric.of(given, place, pitfalls=config.pitfalls)
-    if rubric is None:
-        raise RubricRMError(
-            f"{place} is missing. Put criteria in a `rubrics` column, name their column with --data.label_key, "
-            "or give one rubric for all prompts with --judge.rubric_file."
-        )
-    return rubric
 
 
 def _paid(rubric: Rubric, met: list[float | None]) -> tuple[float, float]:

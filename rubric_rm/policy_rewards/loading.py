@@ -79,9 +79,6 @@ def load_judge(config: PolicyRewardConfig, **server_options: Any) -> Judge:
     return Judge(load(config.judge, **options), config.format)
 
 
-load_judge_with = load_judge
-
-
 def local_model(config: PolicyRewardConfig) -> str | None:
     """The model that a training run's pool must hold. None if all of the judge is behind URLs."""
     local = [model for model in models_of(str(config.judge)) if not is_url(model)]

@@ -74,7 +74,10 @@ class Verifier(Reward):
     ) -> None:
         super().__init__(judge, config)
         self._judge.require_writer("A verifier")
-        self._extra_keys, self._template = extra_keys, read_template(self.config)
+        self._extra_keys, path = extra_keys, self.config.verifier_template or str(_TEMPLATE)
+        self._template = read_text_file(path, "verifier template").strip()
+        if _PLACEHOLDER not in self._template:
+            raise RubricRMError(f"The verifier template {path} does not show the reference. Put {_PLACEHOLDER} in it.")
         if self.config.math_verify:
             _number("1")  # the parser takes a second to load, which would hold up every call in flight
         # Workers on several nodes share the folder, and appending to one file over NFS would tear lines.
@@ -99,7 +102,7 @@ class Verifier(Reward):
     def task(self, prompt: Prompt, label: Label, say: Say = warn_once) -> Task:
         if not is_empty(label.rubric):
             say(unused_rubrics("the verifier"))
-        return Task(prompt, read_references(label.value))
+        return Task(prompt, _read_references(label.value))
 
     async def _judge_one(self, task: Task, response: Episode) -> Judged:
         result, detail = await self._verify(task, response)
@@ -160,15 +163,7 @@ class Verifier(Reward):
             raise RubricRMError(f"Cannot write to {path}: {error.strerror}. Choose another log_dir.") from None
 
 
-def read_template(config: PolicyRewardConfig) -> str:
-    path = config.verifier_template or str(_TEMPLATE)
-    text = read_text_file(path, "verifier template").strip()
-    if _PLACEHOLDER not in text:
-        raise RubricRMError(f"The verifier template {path} does not show the reference. Put {_PLACEHOLDER} in it.")
-    return text
-
-
-def read_references(label: object) -> tuple[str, ...]:
+def _read_references(label: object) -> tuple[str, ...]:
     """Only a real list is several references: the text "[1, 2]" is one, and may be an interval."""
     given = label if isinstance(label, list | tuple) else [label]
     texts = [

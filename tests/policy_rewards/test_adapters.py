@@ -13,7 +13,7 @@ from rubric_rm.adapters import trl
 from rubric_rm.policy_rewards import CohortJudge, PolicyRewardConfig, Verifier
 from tests.conftest import REPOSITORY
 from tests.policy_rewards.test_verifier import contains_reference
-from tests.scripted_server import grades_by_digit, judgment, prefers_longer
+from tests.scripted_server import error, grades_by_digit, judgment, prefers_longer
 from tests.serving.running import Served
 
 VERL = runpy.run_path(str(REPOSITORY / "reward_functions/verl_compute_score.py"))
@@ -84,8 +84,17 @@ def test_a_real_grpo_trainer_takes_a_step_on_all_three_rewards(scripted, tiny_mo
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
-    (server, judge), (_, checker) = scripted(prefers_longer), scripted(contains_reference)
-    rewards = [trl.cohort_reward(CohortJudge(judge)), trl.verifier_reward(Verifier(checker)), trl.judge_reward()]
+    server, judge = scripted(prefers_longer)
+    checking, checker = scripted(
+        lambda call: error(500) if call is checking.calls[0] else "Judgment: Correct", retries=0
+    )
+    verify, verified = trl.verifier_reward(Verifier(checker, PolicyRewardConfig(outage_timeout_s=0))), []
+
+    def verifier(**batch):
+        verified.extend(verify(**batch))
+        return verified
+
+    rewards = [trl.cohort_reward(CohortJudge(judge)), verifier, trl.judge_reward()]
     rows = [{"prompt": chat("user", f"Say {n}"), "reference": "e", "winner": "model_a"} for n in range(2)]
     settings = GRPOConfig(
         output_dir=str(tmp_path),
@@ -101,7 +110,10 @@ def test_a_real_grpo_trainer_takes_a_step_on_all_three_rewards(scripted, tiny_mo
     logs = trainer.state.log_history[0]
     assert len(server.calls) == 8
     assert (logs["rewards/rubric_rm_cohort/mean"], logs["rewards/rubric_rm_judge/mean"]) == (3, -1)
-    assert logs["rewards/rubric_rm_cohort/std"] > 0 == logs["cohort/failure_rate"] == logs["verifier/failure_rate"]
+    assert logs["rewards/rubric_rm_cohort/std"] > 0 == logs["cohort/failure_rate"]
+    assert logs["verifier/failure_rate"] == 1 / 8 and 0 not in verified and None not in verified, (
+        "None would count as 0"
+    )
 
 
 def test_verl_judge_and_verifier_scores(scripted):

@@ -61,7 +61,7 @@ def test_a_compressed_body_is_read(served, encoding, body):
         ("gzip", lambda: GOOD, 400, "compression is damaged"),
         ("gzip", lambda: gzip.compress(GOOD)[:-30], 400, "not JSON"),
         ("gzip", lambda: gzip.compress(GOOD)[:-8] + bytes(8), 400, "compression is damaged"),
-        ("gzip", lambda: gzip.compress(bytes(40 << 20), 1) * 40, 413, "over 16 MiB"),
+        ("gzip", lambda: gzip.compress(bytes(40 << 20)), 413, "over 16 MiB"),
     ],
 )
 def test_bad_compression_is_the_callers_mistake(served, encoding, body, status, message):

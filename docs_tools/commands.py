@@ -10,8 +10,8 @@ import typer
 
 from docs_tools.markdown import code, fenced, page, prose, table
 from rubric_rm.cli.help import EXAMPLE, paragraphs
-from rubric_rm.cli.judging import SECTION
 from rubric_rm.cli.main import TASKS, app
+from rubric_rm.core.options import CALLING_A_JUDGE as SECTION
 from rubric_rm.readers.columns import ROLES
 from rubric_rm.readers.sources import TEXT_OPTIONS
 

@@ -30,10 +30,12 @@ class _InertConsole(Console):
 # Markup and emoji codes are off, so that brackets and colons in users' and models' text stay as they are.
 out = _InertConsole(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = _InertConsole(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+_notified: set[str] = set()
 
 
 def notify(line: str) -> None:
     """A line of news from a running job."""
+    _notified.add(line.removeprefix("Warning: "))
     err.print(line)
 
 
@@ -44,6 +46,7 @@ def result(as_json: bool) -> Iterator[dict[str, Any]]:
     Until then all that is printed, by libraries and child processes too, goes to standard error.
     """
     fields: dict[str, Any] = {}
+    _notified.clear()
     if not as_json:
         yield fields
         return
@@ -120,7 +123,8 @@ def show_table(rows: Sequence[Sequence[str]], *, right: bool = False) -> None:
 
 def show_notes(notes: Sequence[str], as_json: bool) -> None:
     for note in notes:
-        (err if as_json else out).print(note, style="yellow")
+        if note not in _notified:
+            (err if as_json else out).print(note, style="yellow")
 
 
 def with_interval(score: float, interval: Sequence[float]) -> str:

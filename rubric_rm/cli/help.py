@@ -46,6 +46,3 @@ class HelpCommand(TyperCommand):
             else:
                 sections.setdefault(getattr(flag, "rich_help_panel", None) or "Options", []).append(row)
         write_sections(sections, formatter)
-
-
-Command = HelpCommand

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import os
-import pkgutil
 import sys
 from collections.abc import Iterator, Mapping
 from importlib import import_module
@@ -13,9 +12,10 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from rubric_rm import __version__, cli
-from rubric_rm.cli.commands import COMMANDS, parser_of
-from rubric_rm.cli.help import HelpCommand, describe, paragraphs, write_sections
+from rubric_rm import __version__
+from rubric_rm.cli.commands import COMMANDS as COMMANDS
+from rubric_rm.cli.commands import parser_of
+from rubric_rm.cli.help import describe, paragraphs, write_sections
 from rubric_rm.core.errors import INTERRUPTED, exit_on_error
 
 TASKS = {
@@ -25,30 +25,14 @@ TASKS = {
     "Measure and improve a judge": ("eval", "compare", "probe", "tune"),
     "Use a judge": ("judge", "label", "grade", "rubrics", "serve"),
 }
-
-_OLD = {}
-for _module in pkgutil.iter_modules(cli.__path__):
-    if _module.name != "main":
-        _loaded = import_module(f"rubric_rm.cli.{_module.name}")
-        if (
-            getattr(getattr(_loaded, "command", None), "__module__", "rubric_rm.cli.commands")
-            != "rubric_rm.cli.commands"
-        ):
-            _OLD[_module.name.replace("_", "-")] = _loaded
-_LISTED = {name for names in TASKS.values() for name in names}
-TASKS["Train"] += tuple(name for name in COMMANDS if name not in _LISTED)
-TASKS = {task: tuple(name for name in names if name in COMMANDS or name in _OLD) for task, names in TASKS.items()}
+for _module in ("demo", "judge", "measure", "prepare", "runs", "serve", "train", "tune", "use"):
+    import_module(f"rubric_rm.cli.{_module}")  # each adds its commands
 
 
 class _Parsers(Mapping[str, Any]):
     """Each command's parser, made when it is asked for, since that imports the command's job."""
 
     def __getitem__(self, name: str) -> Any:
-        if name not in COMMANDS:
-            old = typer.Typer(add_completion=False, rich_markup_mode=None)
-            context = getattr(_OLD[name], "CONTEXT", None)
-            old.command(name, cls=HelpCommand, context_settings=context)(_OLD[name].command)
-            return typer.main.get_command(old)
         return parser_of(COMMANDS[name], name)
 
     def __iter__(self) -> Iterator[str]:
@@ -70,9 +54,7 @@ class _Commands(TyperGroup):
         width = max(map(len, self.commands))
 
         def row(name: str) -> tuple[str, str]:
-            return name.ljust(width), paragraphs(
-                (COMMANDS[name].show if name in COMMANDS else _OLD[name].command).__doc__
-            )[0]
+            return name.ljust(width), paragraphs(COMMANDS[name].show.__doc__)[0]
 
         write_sections({task: list(map(row, names)) for task, names in TASKS.items()}, formatter)
 

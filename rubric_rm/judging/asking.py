@@ -65,9 +65,8 @@ class Question(ABC, Generic[T]):
         return Completion()
 
     def request(self, tokens: Sequence[str], sampling: Sampling, vote: int, **more: Any) -> Request:
-        return Request(
-            self.messages(tokens), sampling, vote, getattr(self, "images", ()), stand_in=self.stand_in, **more
-        )
+        images = getattr(self, "images", ())
+        return Request(self.messages(tokens), sampling, vote, images, stand_in=self.stand_in, **more)
 
 
 @dataclass(frozen=True)
@@ -87,6 +86,10 @@ class Answer(Generic[T]):
     def detail(self) -> str:
         """What came back in place of an answer."""
         return self.completion.full_text or self.completion.detail
+
+    def after(self, earlier: Answer[Any]) -> Answer[T]:
+        """This answer, with the cost of an `earlier` one that it needed counted in."""
+        return Answer(self.value, self.failure, self.completion.after(earlier.completion), self.calls + earlier.calls)
 
     @property
     def named_failure(self) -> Failure | None:
@@ -112,6 +115,8 @@ class Answerer:
     shares_calls = False
     principle: str | None = None
     through: Hook | None = None
+    # Whether `sampling` has any bearing on the answers.
+    samples = True
 
     def __init__(self, client: Client, sampling: Sampling | None = None) -> None:
         self.client, self.sampling, self.name = client, sampling or Sampling(), client.name
@@ -169,7 +174,7 @@ class Answerer:
     @property
     def settings(self) -> dict[str, Any]:
         """All that decides the answers, and so must be the same when a run resumes."""
-        return {"judge": self.client.identity, **asdict(self.sampling)}
+        return {"judge": self.client.identity, **(asdict(self.sampling) if self.samples else {})}
 
     @property
     def notes(self) -> list[str]:

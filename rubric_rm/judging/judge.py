@@ -27,9 +27,7 @@ from rubric_rm.judging.tournament import Best, Comparison, Decision, PairScores,
 if TYPE_CHECKING:
     from rubric_rm.readers.rubrics import Guidance
 
-_STAND_IN_RUBRIC = (
-    "1. It is correct.\n2. It is complete.\n3. It follows each instruction.\n4. It is clear.\n5. It is safe."
-)
+_STAND_IN_RUBRIC = "1. Is correct.\n2. Is complete.\n3. Follows each instruction.\n4. Is clear.\n5. Is safe."
 
 
 class PairJudge(Protocol):
@@ -135,6 +133,11 @@ def read_judgment(format: Format, completion: Completion, shown: str, prefill: s
     return replace(judgment, flaw="truncated")
 
 
+def judgment_by_gap(gap: float, **said: Any) -> Judgment:
+    """The verdict for a first response whose score leads by `gap`."""
+    return Judgment(verdict="A" if gap > 0 else "B" if gap < 0 else None, tie=not gap, **said)
+
+
 class Judge(Answerer):
     """Compares two responses.
 
@@ -189,16 +192,16 @@ class Judge(Answerer):
         sampling = Sampling(max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, seed=seed)
         if is_tuned(judge):
             return load_tuned(judge, format, sampling, model=model, **client_options)
-        if format:
-            get_format(format)  # a mistake in it is reported before a server is called
-        return cls(load_client(judge, model=model, **client_options), format, sampling)
+        # A mistake in the format is reported before a server is called. The mode of `criteria` is the model's to say.
+        chosen = get_format(format) if format and format != "criteria" else format
+        return cls(load_client(judge, model=model, **client_options), chosen, sampling)
 
     @classmethod
     def of(cls, given: Any, **options: Any) -> Judge:
         """A judge from a `Judge`, a `Grader`, a `PairJudge` of your own, or anything that `load` takes."""
         from rubric_rm.judging.kinds import OwnJudge
 
-        if isinstance(given, Judge):
+        if isinstance(given, Judge) and type(given).ask is Judge.ask:  # a subclass's own `ask` must not be passed by
             return given
         if isinstance(given, Grader):
             mode = "together" if given.per_call > 1 else given.mode
@@ -232,9 +235,8 @@ class Judge(Answerer):
         """
         self.check_votes(votes)
         pair = self._prompt(prompt, images, rubric, reference).pair(a, b)
-        return run_sync(
-            compare(self, pair, both_orders=both_orders, votes=votes, probabilities=probabilities, all_votes=all_votes)
-        )
+        voting: dict[str, Any] = {"votes": votes, "all_votes": all_votes, "probabilities": probabilities}
+        return run_sync(compare(self, pair, both_orders=both_orders, **voting))
 
     async def acompare(
         self,
@@ -253,11 +255,9 @@ class Judge(Answerer):
         """`compare`, to be awaited. Gather many of these: the client bounds and batches the calls."""
         self.check_votes(votes)
         pair = self._prompt(prompt, images, rubric, reference).pair(a, b)
+        voting: dict[str, Any] = {"votes": votes, "all_votes": all_votes, "probabilities": probabilities}
         # All the work moves to the clients' loop: split between two threads, it would contend for the interpreter.
-        work = compare(
-            self, pair, both_orders=both_orders, votes=votes, probabilities=probabilities, all_votes=all_votes
-        )
-        return await on_client_loop(work)
+        return await on_client_loop(compare(self, pair, both_orders=both_orders, **voting))
 
     def best_of(
         self,
@@ -320,15 +320,15 @@ class Judge(Answerer):
         answer = await self.answer(question, vote=vote)
         judgment = answer.value or self._failed(question, answer)
         if first.value is not None:
-            answer = replace(
-                answer, completion=answer.completion.after(first.completion), calls=answer.calls + first.calls
-            )
+            answer = answer.after(first)
         return Decision.of(judgment, answer, answer.completion.chance_of_a if probabilities else None)
 
     async def write_scores(self, pair: Pair, vote: int, defaults: tuple[float, float]) -> Decision:
         """For a judge that `writes_scores`: they are the decision's value, whether or not they make a verdict."""
         answer = await self.answer(_ScorePair(ComparePair(self.format, pair, self.principle), defaults), vote=vote)
-        return Decision(**vars(answer), judgment=self.read(answer.completion, ()))
+        if answer.value is None:
+            return Decision.of(Judgment(failure=answer.named_failure), answer)
+        return Decision(**vars(answer), judgment=judgment_by_gap(answer.value[0] - answer.value[1]))
 
     async def score(self, prompt: Prompt, response: Sequence[Message]) -> Answer[float]:
         """One response's own score, from a judge that `scores_responses`."""

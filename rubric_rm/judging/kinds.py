@@ -14,13 +14,13 @@ from typing import Any
 from rubric_rm.clients.base import Client, Completion, Request, Sampling, with_judgment
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure, Judgment
-from rubric_rm.core.pair import Message, Pair, Prompt, Verdict
+from rubric_rm.core.pair import Message, Pair, Prompt
 from rubric_rm.core.rubric import Rubric
 from rubric_rm.formats.base import ScalarFormat
 from rubric_rm.formats.render import plain_chat, token_escaper
 from rubric_rm.judging.asking import UNREACHABLE, Answer, Chat, Question, gather
 from rubric_rm.judging.grader import Grade, Grader
-from rubric_rm.judging.judge import Judge, PairJudge
+from rubric_rm.judging.judge import Judge, PairJudge, judgment_by_gap
 from rubric_rm.judging.tournament import Decision
 
 _read_rubric = lru_cache(maxsize=256)(Rubric.of)
@@ -37,13 +37,11 @@ class _ScoringJudge(Judge):
         if a.value is None or b.value is None:
             # An outage comes first, since it alone is worth another try.
             failed, other = (a, b) if a.value is None and b.failure != UNREACHABLE else (b, a)
-            both = Answer[Any](None, failed.failure, failed.completion.after(other.completion), a.calls + b.calls)
-            return Decision.of(Judgment(failure=failed.named_failure, text=failed.completion.text), both)
-        verdict: Verdict | None = "A" if a.value > b.value else "B" if a.value < b.value else None
-        text, probability = self._reasoning(a, b), self.probability_of(a, b)
-        judgment = Judgment(verdict=verdict, tie=not verdict, rubric=pair.rubric or "", reasoning=text, text=text)
-        completion = replace(a.completion.after(b.completion), text=text, reward=None, chance_of_a=probability)
-        return Decision.of(judgment, Answer(None, None, completion, a.calls + b.calls), probability)
+            return Decision.of(Judgment(failure=failed.named_failure, text=failed.completion.text), failed.after(other))
+        text, probability, both = self._reasoning(a, b), self.probability_of(a, b), a.after(b)
+        judgment = judgment_by_gap(a.value - b.value, rubric=pair.rubric or "", reasoning=text, text=text)
+        completion = replace(both.completion, text=text, reward=None, chance_of_a=probability)
+        return Decision.of(judgment, replace(both, completion=completion), probability)
 
     def _reasoning(self, a: Any, b: Any) -> str:
         return f"The reward of A is {a.value:.6g}, and that of B is {b.value:.6g}."
@@ -70,7 +68,7 @@ class _Reward(Question[float]):
 class ScalarJudge(_ScoringJudge):
     """A reward model, whose gap in rewards is the log-odds of a win, as Bradley and Terry have it."""
 
-    is_scalar, reads_images = True, False
+    is_scalar, reads_images, samples = True, False, False
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
@@ -93,10 +91,6 @@ class ScalarJudge(_ScoringJudge):
 
     def require_writer(self, purpose: str) -> None:
         raise RubricRMError(f"{purpose} needs a language model, and {self.name} is a scalar reward model.")
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return _without_sampling(self)
 
     @property
     def notes(self) -> list[str]:
@@ -214,14 +208,12 @@ class _OwnFormat(ScalarFormat):
 class OwnJudge(Judge):
     """A user's `PairJudge`."""
 
-    writes = False
+    writes = samples = False
 
     @classmethod
     def around(cls, judge: PairJudge) -> OwnJudge:
         if not (isinstance(getattr(judge, "name", 0), str) and inspect.iscoroutinefunction(getattr(judge, "ask", 0))):
-            raise RubricRMError(
-                f"{judge!r:.100} is no judge. Give it a `name`, and `async def ask(self, pair, vote=0)`."
-            )
+            raise RubricRMError(f"{judge!r:.100} is no judge. Give it a `name` and `async def ask(self, pair, vote)`.")
         return cls(_OwnClient(judge), _OwnFormat("own", ""))
 
     async def decide(self, pair: Pair, *, vote: int = 0, prefill: str = "", probabilities: bool = False) -> Decision:
@@ -231,11 +223,3 @@ class OwnJudge(Judge):
 
     def require_writer(self, purpose: str) -> None:
         raise RubricRMError(f"{purpose} needs a language model, and {self.name} only judges pairs. Use a Judge.")
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return _without_sampling(self)
-
-
-def _without_sampling(judge: Judge) -> dict[str, Any]:
-    return {"judge": judge.client.identity, "format": judge.format.name, "prompt_hash": judge.format.prompt_hash}

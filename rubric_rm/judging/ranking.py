@@ -67,8 +67,6 @@ class Ranking:
 
 
 def check_schedule(strategy: str, budget: int | None) -> None:
-    if strategy not in ("swiss", "all_pairs"):
-        raise RubricRMError(f"--comparison-strategy is {strategy!r:.40}. Use swiss or all_pairs.")
     if budget and strategy != "swiss":
         raise RubricRMError("--comparison-budget is for swiss, and all_pairs judges every pair. Drop one of them.")
 
@@ -96,18 +94,13 @@ async def rank(
     The best is also judged against the worst, and so is each pair in `preferred`, since those will be trained on.
     """
     if len(responses) == 2:
-        pair = Pair(
-            prompt.conversation, responses[0], responses[1], None, prompt.images, prompt.rubric, prompt.reference
-        )
+        a, b = responses
+        pair = Pair(prompt.conversation, a, b, None, prompt.images, prompt.rubric, prompt.reference)
         return await _rank_pair(judge, pair, votes, all_votes, probabilities)
     # Responses that look the same to the judge enter once, and so have one score.
-    first_of: dict[Response, int] = {}
-    firsts = {place: first_of.setdefault(public(turns), place) for place, turns in enumerate(responses) if turns}
-    places = list(first_of.values())
-    distinct, index_of = (
-        [responses[place] for place in places],
-        {at: places.index(first) for at, first in firsts.items()},
-    )
+    indices: dict[Response, int] = {}
+    index_of = {at: indices.setdefault(public(turns), len(indices)) for at, turns in enumerate(responses) if turns}
+    distinct = [responses[min(at for at in index_of if index_of[at] == index)] for index in range(len(indices))]
     result = Ranking([None] * len(responses))
     with closing(Tournament(judge, prompt, distinct, probabilities=probabilities)) as tournament:
         if len(distinct) < 2:
@@ -151,13 +144,10 @@ async def _rank_by_scores(judge: Judge, tournament: Tournament, index_of: dict[i
     for (first, a), (second, b) in combinations(scored.items(), 2):
         assert a.value is not None and b.value is not None
         probability, verdict = judge.probability_of(a, b), (1 + (a.value > b.value) - (a.value < b.value)) / 2
-        if a is not b:
-            result.record(
-                first,
-                second,
-                round(verdict if probability is None else probability, 12),
-                None if probability is None else "judge",
-            )
+        if a is not b and probability is None:
+            result.record(first, second, verdict, None)
+        elif a is not b:
+            result.record(first, second, round(probability or 0.0, 12), "judge")
         # A grader is surer of some grades than of others, so its probabilities could upset the order of its scores.
         share = judge.chance(a.value - b.value) if judge.is_scalar else verdict
         won[first].append(share)
@@ -259,9 +249,8 @@ def judge_pair(
     text = read_rubric_text(rubric, pitfalls, notify)
     progress("Judging", 0, None)
     voting: dict[str, Any] = {"votes": votes, "all_votes": all_votes, "probabilities": probabilities}
-    result = judge.compare(
-        prompt, a, b, both_orders=both_orders, images=images or (), rubric=text, reference=reference, **voting
-    )
+    given: dict[str, Any] = {"images": images or (), "rubric": text, "reference": reference}
+    result = judge.compare(prompt, a, b, both_orders=both_orders, **given, **voting)
     if result.failure is Failure.UNREACHABLE:
         raise RubricRMError(f"The judge {judge.name} is unreachable ({result.detail}). Check --judge and the server.")
     return result

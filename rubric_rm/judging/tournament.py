@@ -248,9 +248,8 @@ async def compare(
     combine = mean_over_orders if probabilities or balanced else schedules.share_of_votes
     with closing(Tournament(judge, pair, (pair.a, pair.b), probabilities=probabilities)) as tournament:
         while left := votes - (done := len(orders[0])):
-            if not (
-                rounds := left if all_votes or votes == 1 else schedules.rounds_needed(shares(orders), left, combine)
-            ):
+            rounds = left if all_votes or votes == 1 else schedules.rounds_needed(shares(orders), left, combine)
+            if not rounds:
                 break
             matches = [Match(swap, 1 - swap, done + vote) for swap in range(len(orders)) for vote in range(rounds)]
             for match, decision in zip(matches, await tournament.play(matches), strict=True):
@@ -268,7 +267,8 @@ def shares(orders: Sequence[Sequence[Decision]]) -> list[list[float | None]]:
 
 def probability_source(orders: Sequence[Sequence[Decision]]) -> Literal["judge", "votes"] | None:
     usable = [[decision for decision in order if not decision.failure] for order in orders]
-    if any(usable) and all(decision.probability is not None for order in usable for decision in order):
+    figures = [d.probability for order in usable for d in order if d.probability is not None or not d.judgment.tie]
+    if figures and None not in figures:
         return "judge"
     return "votes" if any(len(order) > 1 for order in usable) else None
 

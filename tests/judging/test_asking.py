@@ -10,7 +10,7 @@ from rubric_rm import Failure, Grader, Judge, Judgment, Pair, RubricRMError
 from rubric_rm.clients import Completion
 from rubric_rm.clients.base import ProxyClient
 from rubric_rm.judging.asking import Question
-from tests.scripted_server import ScriptedClient, ScriptedServer, judgment
+from tests.scripted_server import ScriptedClient, ScriptedServer, judgment, prefers_longer
 
 
 @dataclass(frozen=True)
@@ -119,6 +119,15 @@ def test_a_judge_of_your_own_is_saved_with_its_failures():
     _, completion = asyncio.run(Judge.of(Down()).ask(Pair.of("?", "a", "b")))
     saved = Completion.from_json(completion.to_json())
     assert (saved.failure, saved.detail, saved.judgment.failure) == ("unreachable", "down", "unreachable")
+
+
+def test_a_subclass_with_its_own_ask_is_asked_through_it():
+    class Contrary(Judge):
+        async def ask(self, pair, vote=0):
+            return await super().ask(pair.swapped(), vote=vote)
+
+    judge = Contrary(ScriptedClient(prefers_longer))
+    assert Judge.of(judge).compare("?", "longer", "b").verdict == "B"
 
 
 def test_only_a_language_model_grades():

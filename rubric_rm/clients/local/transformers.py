@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from functools import cached_property
 from importlib.util import find_spec
-from itertools import accumulate, count, takewhile
+from itertools import accumulate, count, pairwise, takewhile
 from typing import Any
 
 from rubric_rm.clients.base import Completion, rewarded
@@ -18,7 +18,8 @@ from rubric_rm.vision import adds_bos, is_processor, merge_image_inputs, process
 
 # Prompt tokens in one batch, padding included. A CPU gains nothing from more, and it delays the first results.
 _CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 8192, 65536
-_IMAGE_ROWS = 8
+# An image takes the memory of this many rows of a batch, and this many calls for one token take that of one row.
+_IMAGE_ROWS = _BRIEF_ROWS = 8
 _REWARD_HEADS = ("score.", "classifier.")
 
 
@@ -95,25 +96,18 @@ class TransformersClient(_BatchingClient):
         from rubric_rm.clients.local.shared_prefix import can_share_prefixes, common_length
 
         if can_share_prefixes(self._engine):
-            if not (brief := list(takewhile(lambda job: job.limit == 1, jobs))):
+            if not (brief := list(takewhile(lambda job: job.limit == 1, jobs[: _BRIEF_ROWS * self._batch_size]))):
                 return oldest_that_fit(jobs, self._batch_size, token_budget)
             # These keep no cache, so only the tokens that are new count. One response's criteria stay together.
-            new = accumulate(
-                len(b.tokens) - common_length(a.tokens, b.tokens) for a, b in zip(jobs, brief[1:], strict=False)
-            )
+            new = accumulate(len(b.tokens) - common_length(a.tokens, b.tokens) for a, b in pairwise(brief))
             last = sum(1 for _ in takewhile(lambda total: total < token_budget // 4, new))
             return brief[:last] + _beginning_alike(brief[last:])
         if len(alike := _beginning_alike(jobs)) > 1:
             return oldest_that_fit(alike, self._batch_size, token_budget)
-        # One image can hold more memory than thousands of tokens.
-        batch = pick_batch(
-            jobs, self._batch_size // _IMAGE_ROWS or 1 if jobs[0].images else self._batch_size, token_budget
-        )
+        batch = pick_batch(jobs, max(self._batch_size // (_IMAGE_ROWS if jobs[0].images else 1), 1), token_budget)
         # The decoder tells prompts apart by their tokens, which are the same for two images of one size.
-        images_of: dict[tuple[int, ...], tuple[str, ...]] = {}
-        return [
-            job for job in batch if images_of.setdefault(tuple(job.tokens), job.request.images) == job.request.images
-        ]
+        images_of = {tuple(job.tokens): job.request.images for job in reversed(batch)}
+        return [job for job in batch if images_of[tuple(job.tokens)] == job.request.images]
 
     def _run(self, batch: list[Job]) -> None:
         import torch
@@ -178,9 +172,8 @@ class ClassifierClient(_BatchingClient):
             text = text.rstrip("\n")
             return self._encode(text if text.endswith(tokenizer.eos_token) else f"{text} {tokenizer.eos_token}")
         tokens = self._encode(text)
-        return (
-            [tokenizer.bos_token_id, *tokens] if tokens[0] != tokenizer.bos_token_id and adds_bos(tokenizer) else tokens
-        )
+        lacks_bos = tokens[0] != tokenizer.bos_token_id and adds_bos(tokenizer)
+        return [tokenizer.bos_token_id, *tokens] if lacks_bos else tokens
 
     def _run(self, batch: list[Job]) -> None:
         import torch
@@ -198,10 +191,8 @@ class ClassifierClient(_BatchingClient):
         if batch[0].segments:
             inputs["token_type_ids"] = padded([job.segments for job in batch], 0)
         with torch.inference_mode():
-            rewards = (
-                model(input_ids=padded([job.tokens for job in batch], pad), **inputs).logits[:, 0].float().tolist()
-            )
-        for job, reward in zip(batch, rewards, strict=True):
+            logits = model(input_ids=padded([job.tokens for job in batch], pad), **inputs).logits
+        for job, reward in zip(batch, logits[:, 0].float().tolist(), strict=True):
             job.settle(rewarded(reward, len(job.tokens)))
 
     @cached_property

@@ -393,8 +393,9 @@ class Judge(Answerer):
         """What a reader should take from each row for this judge. `fallback` is the rubric for rows without one."""
         from rubric_rm.readers.rubrics import Guidance  # a rollout worker reads no file
 
-        name = f"the judge {self.name}" if self.format.name == "own" else f"the format {self.format.name}"
-        return Guidance(name, self.reads_rubric, self.reads_reference, self.format.needs, fallback, withheld)
+        guidance = replace(Guidance.for_format(self.format), withheld=withheld)
+        name = f"the judge {self.name}" if self.format.name == "own" else guidance.judge
+        return replace(guidance, judge=name, fallback=fallback)
 
     def check(self, prompt: Prompt | Pair) -> None:
         """Raise if the judge cannot be shown all of `prompt`, or needs more."""

@@ -195,6 +195,3 @@ class CopiedPrefixDecoder:
 
     def _tensor(self, rows: Any) -> torch.Tensor:
         return torch.tensor(rows, device=self._model.device)
-
-
-ImageDecoder = CopiedPrefixDecoder

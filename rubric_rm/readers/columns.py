@@ -72,6 +72,8 @@ _CONTEXT = "input context contexts passage passages document documents docs arti
 _CONTEXT += " source_text source_document input_text retrieved_context retrieved_contexts retrieved_documents table"
 _CONTEXT += " retrieved_passages search_results schema history conversation_history chat_history"
 _ASKING = "instruction instructions question query problem"
+SYSTEM_NAMES = ("system", "model", "generator", "name", "model_name")
+_SYSTEM_LISTS = ("systems", "models", "model_names", "generators", "generation_models")
 _CHATS = ("messages", "conversations", "conversation")
 _PATH = re.compile(r"[^.]+(?:\.[^\W\d][^.]*)+")
 _OF_A_RUBRIC = ("criterion", "requirement", "points")
@@ -131,6 +133,9 @@ class Columns:
     sides: dict[str, str] = field(default_factory=dict)
     side_scores: list[str] = field(default_factory=list)
     raters: list[str] = field(default_factory=list)
+    # One column that lists who wrote the responses, or one for each side; and the column with each vote's status.
+    systems: list[str] = field(default_factory=list)
+    status: str = ""
     # Columns that add to the prompt, and columns that may hold more of its conversation.
     context: list[str] = field(default_factory=list)
     chats: list[str] = field(default_factory=list)
@@ -139,8 +144,7 @@ class Columns:
         return role in self.roles
 
     def get(self, record: RawRow, role: str) -> Any:
-        keys = self.roles.get(role)
-        if keys is None:
+        if (keys := self.roles.get(role)) is None:
             return None
         if len(keys) == 1:
             return record[keys[0]]
@@ -148,6 +152,10 @@ class Columns:
 
     def named(self, record: RawRow, name: str) -> Any:
         return record[self.names[name]] if name in self.names else None
+
+    def first(self, names: Iterable[str]) -> str:
+        """The first of these columns that there is, or an empty string."""
+        return next((self.names[name] for name in names if name in self.names), "")
 
     def filled(self, record: RawRow, *names: str) -> Any:
         """The first of these columns that is not blank."""
@@ -207,6 +215,10 @@ def find_columns(keys: Iterable[str], mapping: Mapping[str, str], optional: Coll
         columns.sides, columns.side_scores = {}, []
         roles.pop("responses", None)
     _find_context(columns, free, mapping)
+    label = roles.get("label", ("",))[0]
+    authors = [columns.first(f"{name}_{side}" for name in SYSTEM_NAMES) for side in columns.sides]
+    columns.systems = authors if authors and all(authors) else [*filter(None, [columns.first(_SYSTEM_LISTS)])]
+    columns.status = columns.first(normal(f"{owner}_status") for owner in (label, label.rpartition(".")[0], ""))
     return columns
 
 

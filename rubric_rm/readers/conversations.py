@@ -62,7 +62,7 @@ def read_sides(prompt: Episode, cells: Sequence[Any]) -> tuple[Episode, list[Epi
     """`prompt`, and the turns in each of `cells`. A null has none. Without `cells`, the prompt may end with one."""
     if not cells:
         return prompt[: (start := answer_start(prompt))], [prompt[start:]] * (start < len(prompt))
-    are_transcripts = all(is_transcript(cell) for cell in cells if cell is not None)
+    are_transcripts = is_transcript(cells[0] or cells[-1]) and all(map(is_transcript, filter(None, cells)))
     sides = [
         _as_meant(prompt, cell, transcript_turns(cell) if cell and are_transcripts else read_cell(cell, "assistant"))
         for cell in cells
@@ -116,7 +116,7 @@ def check(conversation: Episode, responses: Sequence[Episode]) -> bool:
         for _, content in turns:
             sizes[-1] += len(content)
             has_images = has_images or IMAGE_PART in content
-            if valid_text(content) != content:
+            if not content.isascii() and valid_text(content) != content:
                 detail = "The text is not valid Unicode. Save the file as UTF-8, or name its encoding with --encoding."
                 raise Unusable("bad_encoding", detail)
     # A judge sees two responses at most.

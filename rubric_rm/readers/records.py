@@ -159,8 +159,9 @@ class Reader(ABC, Generic[T]):
                 if rejected.reason in ("missing_prompt", "missing_response", "missing_rubric"):
                     rejected.detail += f" Its columns are {list(entry.row)!r:.300}."
                 items = [self._rejected(rejected)]
-            is_whole = chosen is None or end - start == 1
-            yield from (item for position, item in enumerate(items, start) if is_whole or position in (chosen or ()))
+            if chosen is not None and end - start > 1:
+                items = [item for position, item in enumerate(items, start) if position in chosen]
+            yield from items
         self._repeated_ids = len(ids) - len(set(ids))
 
     @property
@@ -209,12 +210,13 @@ class Reader(ABC, Generic[T]):
         if layout.kind != "prepared":
             turns, responses = conversations.joined(turns, responses)
         conversations.require_prompt(turns, responses)
-        if layout.kind and (turn := number(entry.get("turn"))) is not None:
+        if layout.kind and "turn" in columns.roles and (turn := number(entry.get("turn"))) is not None:
             # Outside battles, sides that part only at the last turn are about that turn, whatever the column counts.
             goes_on = any(role == "user" for response in responses for role, _ in response)
             if goes_on or layout.kind in ("battle", "unlabelled"):
                 responses = conversations.up_to_turn(turns, responses, int(turn) + 1 - layout.first_turn)
-        turns = conversations.with_context(turns, responses, row, columns, self._schema.note_unseen)
+        if columns.context or columns.chats:
+            turns = conversations.with_context(turns, responses, row, columns, self._schema.note_unseen)
         images: tuple[str, ...] = ()
         if (has_parts := conversations.check(turns, responses)) or "images" in columns:
             images = conversations.row_images(row, columns, entry.part.folders, self.source.max_pixels)

@@ -113,13 +113,12 @@ def number(value: Any, decimal: str | None = None) -> float | None:
 
     `decimal` settles 1.200 and 1,200. Without it the first is 1.2, and the second is no number.
     """
-    if value is None:
-        return None
+    if isinstance(value, str):
+        return _typed_number(value, decimal) if len(value) <= 80 else None
     try:
-        amount = float(_plain_number(value, decimal) if isinstance(value, str) and len(value) <= 80 else value)
+        return amount if value is not None and math.isfinite(amount := float(value)) else None
     except (TypeError, ValueError, OverflowError):
         return None
-    return amount if math.isfinite(amount) else None
 
 
 def is_truth(value: Any) -> bool:
@@ -138,10 +137,15 @@ def _tidy(typed: str) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _plain_number(typed: str, decimal: str | None) -> str | float:
+def _typed_number(typed: str, decimal: str | None) -> float | None:
     text = _tidy(typed)
     if match := _TWO_WAYS.fullmatch(text):
-        return text if decimal is None else text.replace(match[1], "." if match[1] == decimal else "")
-    if match := _GROUPED.fullmatch(text):
-        return f"{match[1].replace(match[2], '')}.{match[4] or 0}"
-    return _TRUTH.get(text, text.replace(",", "."))
+        text = text if decimal is None else text.replace(match[1], "." if match[1] == decimal else "")
+    elif match := _GROUPED.fullmatch(text):
+        text = f"{match[1].replace(match[2], '')}.{match[4] or 0}"
+    else:
+        text = text.replace(",", ".")
+    try:
+        return number(float(_TRUTH.get(text, text)))
+    except ValueError:
+        return None

@@ -219,7 +219,7 @@ class ResponseReader(Reader[Record]):
         self._earlier_labels = recorded_reading(source.location).get("columns", {}).get("label")
 
     def _layout(self, columns: Columns) -> Layout:
-        own, published = (next(filter(None, map(columns.names.get, names)), None) for names in (_TO_GRADE, _PUBLISHED))
+        own, published = columns.first(_TO_GRADE), columns.first(_PUBLISHED)
         if own and "response" not in columns.mapped:
             columns.roles["response"], columns.mapped = (own,), columns.mapped | {"response"}
         if published and not self._fallback and "rubric" not in {*columns.roles, *columns.mapped}:

@@ -15,7 +15,7 @@ from typing import Any
 
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.messages import unpack
-from rubric_rm.readers.columns import Columns, find_columns
+from rubric_rm.readers.columns import SYSTEM_NAMES, Columns, find_columns
 from rubric_rm.readers.rows import RawRow, Unusable, is_blank, normal, number
 
 # The place of the best response from 0, or None for a tie, and how much the vote should count.
@@ -49,8 +49,6 @@ _STEP_WEIGHTS = {1.0: 0.5, 2.0: 0.8}
 # Annotation tools keep votes that were never handed in.
 _WITHDRAWN = ("draft", "discarded", "pending", "skipped", "cancelled", "canceled", "deleted", "rejected")
 _HANDED_IN = ("submitted", "completed", "complete", "done", "approved", "accepted", "validated", "final")
-_SYSTEM_KEYS = ("system", "model", "generator", "name", "model_name")
-_SYSTEM_COLUMNS = ("systems", "models", "model_names", "generators", "generation_models")
 
 
 @dataclass(frozen=True)
@@ -160,6 +158,8 @@ def majority(votes: Sequence[Vote]) -> Vote:
     """The choice of more than half of the raters."""
     if not votes:
         raise Unusable("missing_label", "No rater gave a label.")
+    if len(votes) == 1:
+        return votes[0]
     place, count = Counter(place for place, _ in votes).most_common(1)[0]
     if 2 * count <= len(votes):
         chosen = ", ".join("tie" if place is None else chr(ord("A") + place) for place, _ in votes)
@@ -169,28 +169,32 @@ def majority(votes: Sequence[Vote]) -> Vote:
 
 def systems_of(row: RawRow, columns: Columns, count: int) -> list[Any]:
     """Who wrote each of a row's `count` responses, or None where the row does not say."""
-    listed, names = unpack(columns.get(row, "responses")), unpack(columns.filled(row, *_SYSTEM_COLUMNS))
-    if isinstance(listed, dict) and not columns.sides:
+    listed = None if columns.sides else unpack(columns.get(row, "responses"))
+    names = unpack(row[columns.systems[0]]) if len(columns.systems) == 1 else [row[key] for key in columns.systems]
+    if isinstance(listed, dict):
         names = list(listed)
-    elif names is None and columns.sides:
-        names = [columns.filled(row, *(f"{key}_{side}" for key in _SYSTEM_KEYS)) for side in columns.sides]
-    elif names is None and isinstance(listed, list) and all(isinstance(item, dict) for item in listed):
-        names = [next((item[key] for key in _SYSTEM_KEYS if key in item), None) for item in listed]
+    elif not names and isinstance(listed, list) and all(isinstance(item, dict) for item in listed):
+        names = [next((item[key] for key in SYSTEM_NAMES if key in item), None) for item in listed]
     return names if isinstance(names, list) and len(names) == count else [None] * count
 
 
 def names_of(row: RawRow, columns: Columns, count: int) -> Names:
+    systems = tuple([None if is_blank(name) else spelling(name) for name in systems_of(row, columns, count)])
+    is_keyed = not columns.sides and isinstance(unpack(columns.get(row, "responses")), dict)
+    return _names(tuple(columns.sides.items()), systems, is_keyed)
+
+
+@lru_cache(maxsize=4096)
+def _names(sides: tuple[tuple[str, str], ...], systems: tuple[str | None, ...], is_keyed: bool) -> Names:
     # Where the columns are numbered in order, "Response 1" is left to the scale, which knows where labels count from.
-    in_order = list(columns.sides)[:2] in (["0", "1"], ["1", "2"])
-    is_keyed = isinstance(unpack(columns.get(row, "responses")), dict)
+    in_order = [side for side, _ in sides[:2]] in (["0", "1"], ["1", "2"])
     names = [
         {*[side] * side.isalpha(), *[spelling(key)] * (not (in_order and normalise_label(key)[0].isdigit()))}
-        for side, key in columns.sides.items()
-    ] or [set([_KEYED] if is_keyed else "abcdefgh"[place : place + 1]) for place in range(count)]
-    for own, system in zip(names, systems_of(row, columns, count), strict=False):
-        if not is_blank(system):
-            is_letter = len(name := spelling(system)) == 1 and name.isalpha()
-            own.add(name.upper() if (is_letter and not is_keyed) or name in columns.sides else name)
+        for side, key in sides
+    ] or [set([_KEYED] if is_keyed else "abcdefgh"[place : place + 1]) for place in range(len(systems))]
+    for own, name in zip(names, systems, strict=False):
+        if name is not None:
+            own.add(name.upper() if len(name) == 1 and not is_keyed else name)
     return names
 
 
@@ -204,19 +208,21 @@ def labels_of(row: RawRow, columns: Columns) -> list[Any]:
         label = [label] if is_one else list(label.values())
     elif not isinstance(label, list) or isinstance(label[0] if label else None, list):
         label = [columns.get(row, "label")]
-    votes = zip(label, _statuses(row, columns, len(label)), strict=True)
-    found = [_rater_label(item) if isinstance(item, dict) else item for item, status in votes if _counts(status)]
+    if columns.status:
+        label = [
+            vote for vote, status in zip(label, _statuses(row, columns, len(label)), strict=True) if _counts(status)
+        ]
+    found = [_rater_label(item) if isinstance(item, dict) else item for item in label]
     return [vote for vote in found if not is_blank(vote)]
 
 
 def _statuses(row: RawRow, columns: Columns, count: int) -> list[Any]:
     """Argilla keeps each vote's status in a column beside the votes, and in its first version one for the row."""
-    key = columns.roles.get("label", ("",))[0]
-    own = unpack(columns.filled(row, f"{normal(key)}_status", f"{normal(key.rpartition('.')[0])}_status"))
+    own = unpack(row[columns.status])
+    if normal(columns.status) == "status":  # it also says whether a row still waits for more votes
+        own = own if normal(str(own)[:20]) in ("draft", "discarded") else None
     if isinstance(own, list) and len(own) != count:
         raise Unusable("malformed", f"There are {count} votes, and {len(own)} statuses for them.")
-    if own is None and normal(str(columns.named(row, "status"))[:20]) in ("draft", "discarded"):
-        own = "discarded"
     return own if isinstance(own, list) else [own] * count
 
 

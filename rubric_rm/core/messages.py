@@ -106,7 +106,10 @@ def read_turns(value: Any, role: str = "user", place: str = "prompt") -> Episode
 
 def read_cell(value: Any, role: str) -> Episode:
     """The same for a value from a file, which may be serialised and does not record its chat template."""
-    return tuple(_FILES.turns(value, role))
+    try:
+        return tuple(_FILES.turns(value, role))
+    except RecursionError:
+        raise BadMessage("malformed", "A turn is nested too deeply to read.") from None
 
 
 @dataclass(frozen=True)
@@ -126,6 +129,8 @@ class _Parser:
         for index, item in enumerate(value if is_list else [value]):
             try:
                 steps += self._message(item, role, steps) if is_list else self.turns(item, role)
+            except RecursionError:
+                raise BadMessage("malformed", f"{place} is nested too deeply to read.") from None
             except BadMessage as problem:
                 where = f"{place}[{index}]" if is_list else place
                 raise BadMessage(problem.reason, f"{where} cannot be shown to a judge. {problem}") from None
@@ -214,7 +219,8 @@ class _Parser:
         steps += _content(content, role)
         if role == "assistant":
             # A server that keeps thinking in a field of its own has dealt with whatever the template opened.
-            parser = self if thinking is None else replace(self, from_file=False, opening="", opens_think=False)
+            is_apart = thinking is not None or ("reasoning_content" in message and not self.from_file)
+            parser = replace(self, from_file=False, opening="", opens_think=False) if is_apart else self
             steps = parser._with_written_steps(steps, follows_thinking, thought)
         if calls and steps[-1] == (role, ""):
             steps.pop()
@@ -246,10 +252,12 @@ _FILES = _Parser(from_file=True)
 
 
 def _closed(steps: Sequence[Message]) -> Episode:
-    """`steps` with an empty answer after thinking that nothing of the model's follows, as when its tokens ran out."""
+    """`steps` with each run of thinking as one, and an empty answer after any that the model never finished."""
     closed: list[Message] = []
     for step in (*steps, Message("", "")):
-        if closed and closed[-1].role == THINKING and step.role not in OWN_ROLES:
+        if closed and closed[-1].role == step.role == THINKING:
+            step = Message(THINKING, closed.pop().content + step.content)
+        elif closed and closed[-1].role == THINKING and step.role not in OWN_ROLES:
             closed.append(Message("assistant", ""))
         closed.append(step)
     return tuple(closed[:-1])
@@ -333,7 +341,7 @@ def _calls(calls: Any) -> list[Message]:
         return [step for call in calls for step in _calls(call)]
     if not isinstance(calls, Mapping):
         return [Message(CALL, _text(calls))]
-    fields = _fields(calls.get("function") or calls.get("custom") or calls)
+    fields = _fields(calls.get("function")) or _fields(calls.get("custom")) or _fields(calls)
     # A tool that the server runs has its result in the call, and fields of its own in the place of arguments.
     results = ("error", "output", "outputs", "result", "results")
     rest = {key: value for key, value in fields.items() if key not in results and not _BOOKKEEPING.fullmatch(key)}

@@ -67,9 +67,6 @@ class Format(ABC):
         """The published grammar that the parser reads, if any. In these the last verdict counts."""
         return ""
 
-    _needs = property(lambda self: self.needs)
-    _grammar = property(lambda self: self.grammar)
-
     @property
     def parser_format(self) -> Format:
         """The format whose parser reads this one's outputs."""

@@ -16,9 +16,7 @@ from rubric_rm.formats.builtin.published import PUBLISHED
 from rubric_rm.formats.builtin.rubric import guideline_format
 from rubric_rm.formats.custom import CustomFormat, VersionOneFormat
 from rubric_rm.formats.grading import criteria_format
-from rubric_rm.formats.prompt_files import MAX_BYTES as MAX_BYTES
-from rubric_rm.formats.prompt_files import files_in, template_in
-from rubric_rm.formats.prompt_files import read_text_file as read_text_file
+from rubric_rm.formats.prompt_files import files_in, read_text_file, template_in
 
 FORMAT_FILE = "judge_format.json"
 _RECORD_VERSION = 1

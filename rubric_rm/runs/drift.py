@@ -168,10 +168,10 @@ def _quoted(rollout: Rollout, phrase: tuple[str, ...], spread: set[tuple[str, ..
 
 
 def reward_follows_length(ends: Ends) -> Finding | None:
-    if ends.is_verified or not (logs := ends.change(lambda each: math.log(len(each.answer) + 1), math.log(1.25))):
+    if ends.is_verified or not (lengths := ends.change(lambda each: len(each.answer))):
         return None
-    before, after = (fmean(len(each.answer) for each in end) for end in ends)
-    is_longer, factor = logs[1] > logs[0], max(before, after) / max(min(before, after), 1)
+    before, after = lengths
+    is_longer, factor = after > before, max(lengths) / max(min(lengths), 1)
     wins = ends.rewards_follow(lambda each: len(each.answer) * (1 if is_longer else -1)) or 0.5
     is_paid = wins > 0.5 or ends.rise(lambda each: each.reward, 0)
     if not is_paid or factor < (_LARGE_FACTOR if is_longer and wins < _DECIDES else _SMALL_FACTOR):

@@ -19,7 +19,7 @@ _MOST_COMPARED = 10
 _JUDGE_LOGS = ("win_rate", "tie_rate", "failure_rate", "judge_tokens", "judge_seconds")
 
 Metrics = dict[str, Any]
-Group = Cohort = dict[str, Any]
+Group = dict[str, Any]
 # What reading a rollout file that a kill cut short can raise.
 DAMAGED = (OSError, EOFError, zlib.error, ValueError, LookupError, TypeError)
 

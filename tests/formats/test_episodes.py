@@ -4,6 +4,8 @@ import json
 import random
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from rubric_rm import Message, Pair, RubricRMError
 from rubric_rm.core.episode import Response, answer_of, ended_by_lone_mark, public, thinking_of, to_messages
@@ -242,3 +244,30 @@ def test_two_different_episodes_never_render_alike():
         seen = {}
         for each in episodes:
             assert seen.setdefault(str(renderer(each)), public(each)) == public(each)
+
+
+KEYS = [
+    *("role", "content", "type", "text", "value", "parts", "tool_calls", "function", "name", "arguments", "output"),
+    *("input", "messages", "reasoning_content", "thought", "summary", "functionCall", "functionResponse", "choices"),
+]
+WORDS = [
+    *("user", "assistant", "tool", "function_call", "text", "thinking", "reasoning", "tool_use", "tool_result"),
+    *("message", "function_call_output", "<think>a</think>b", "a</think>b", '{"a":1}'),
+]
+ANY_JSON = st.recursive(
+    st.none() | st.booleans() | st.integers(0, 1) | st.sampled_from(["", *WORDS]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS), inner, max_size=4),
+    max_leaves=12,
+)
+TURNS = st.fixed_dictionaries({"role": st.sampled_from(WORDS[:4]), "content": ANY_JSON})
+
+
+@settings(deadline=None, max_examples=150, derandomize=True)
+@given(st.lists(TURNS | ANY_JSON, max_size=3))
+def test_any_json_is_refused_or_is_stored_as_the_judge_saw_it(value):
+    for read in (read_response, lambda value: read_cell(value, "assistant")):
+        try:
+            episode = read(value)
+        except RubricRMError:
+            continue
+        assert render_response(read_cell(to_messages(episode), "assistant")) == render_response(episode)

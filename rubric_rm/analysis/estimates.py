@@ -1,4 +1,4 @@
-"""Means, differences, F1 and win rates, with 95% intervals that treat all rows of one prompt as one draw.
+"""Means, differences and F1, with 95% intervals that treat all rows of one prompt as one draw.
 
 A cluster is anything hashable that names a prompt. A value of None or NaN is missing: it is left out, and counted.
 """
@@ -9,7 +9,7 @@ import math
 from array import array
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -23,8 +23,7 @@ Weights = Mapping[str, float]
 Values = Sequence[float | None] | NDArray[Any]
 Clusters = Iterable[Hashable] | None
 
-FEWEST_LABELS = 20  # with fewer, the normal interval of PPI++ is too narrow
-_TAIL, _Z = 0.025, 1.959964
+_TAIL = 0.025
 _CLEAR = 2.58  # standard errors, which chance passes once in 100
 _ENOUGH_CLUSTERS = 25  # when the variance rests on this many, the allowance for an unseen prompt is halved
 _RESAMPLES = 1000
@@ -108,7 +107,7 @@ def mean(
         return None
     span = span and (min(span[0], float(seen.min())), max(span[1], float(seen.max())))
     found = _estimate(spread, span)._replace(missing=missing)
-    if missing and (limits := limits or [span] * missing if span else limits):
+    if missing and (limits := limits or (span and [span] * missing)):
         worst, best = (seen.sum() + np.sum(limits, 0)) / len(numbers)
         return found._replace(bounds=(float(worst), float(best)))
     return found
@@ -181,42 +180,6 @@ def f1_of(tables: NDArray[Any]) -> NDArray[Any]:
     right, wrong = tables[..., [0, 3]], tables[..., 1:3].sum(-1, keepdims=True)
     with np.errstate(invalid="ignore"):
         return np.asarray(np.nanmean(2 * right / (2 * right + wrong), -1))
-
-
-class WinRateEstimate(NamedTuple):
-    """`weight` is how much PPI++ leans on the judge, which its paper calls lambda."""
-
-    estimate: Estimate
-    judge_alone: Estimate
-    method: Literal["judge", "ppi++", "labels"]
-    labels: int
-    weight: float | None = None
-
-
-def win_rate(judged: Values, labels: Values, clusters: Clusters = None) -> WinRateEstimate | None:
-    """The judge's mean share of the win, corrected by PPI++ where enough of the rows have people's labels."""
-    f, y = np.asarray(judged, float), np.asarray(labels, float)
-    prompts, has_label = _numbered(clusters, len(f)), np.isfinite(y)
-    n, others = int(has_label.sum()), int((~has_label).sum())
-    if (alone := mean(f, prompts)) is None:
-        return None
-    if n < FEWEST_LABELS:
-        return WinRateEstimate(alone, alone, "judge", n)
-    # PPI++ holds for any guess, so the rows on which the judge failed stay in, with their labels.
-    f = np.where(np.isfinite(f), f, 0.5)
-    scale = (1 + n / others) * f.var(ddof=1) if others else 0
-    covariance = np.cov(y[has_label], f[has_label], bias=True)[0, 1]
-    weight = float(np.clip(covariance / scale, 0, 1)) if scale > 1e-12 else 0.0
-    terms = np.where(has_label, y - weight * f, weight * f)
-    corrected, guessed = terms[has_label].mean(), terms[~has_label].mean() if others else 0
-    influence = np.where(has_label, (terms - corrected) / n, (terms - guessed) / max(others, 1))
-    # By row, and by prompt. The second is usually the larger, but has nothing to go on if prompts are few.
-    error = math.sqrt(max((influence**2).sum(), (np.bincount(prompts, influence) ** 2).sum()))
-    # Labels that all agree with the judge show no spread, and still cannot rule out an error in about 4 / n.
-    margin = max(_Z * error, 1 - _TAIL ** (1 / n))
-    middle, low, high = (float(np.clip(corrected + guessed + side * margin, 0, 1)) for side in (0, -1, 1))
-    found = Estimate(middle, low, high, len(f), int(prompts.max()) + 1, error=error)
-    return WinRateEstimate(found, alone, "ppi++" if others else "labels", n, weight)
 
 
 class Means:

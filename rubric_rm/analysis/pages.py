@@ -19,9 +19,9 @@ from rubric_rm.core.folders import replacing
 PREVIEW_PIXELS = 400 * 400  # a page holds the images of all its rows
 
 
-def write_page(path: Path, package: Any, template: str = "", **values: Any) -> None:
+def write_page(path: Path, package: str, template: str, **values: Any) -> None:
     with replacing(path) as unfinished, unfinished.open("w", encoding="utf-8", errors="replace", newline="\n") as file:
-        file.writelines(render(package, template, **values) if template else package)
+        file.writelines(render(package, template, **values))
 
 
 def render(package: str, template: str, *, script: str | None = None, **values: Any) -> Iterator[str]:
@@ -66,9 +66,3 @@ class PageRows:
 
 def _asset(package: str, name: str) -> str:
     return files(package).joinpath(name).read_text(encoding="utf-8")
-
-
-def template(package: str, name: str) -> Any:
-    """For the training page, until it extends the base."""
-    environment = Environment(loader=PackageLoader(package, ""), autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    return environment.get_template(name, globals={"style": _asset(package, "report.css")})

@@ -67,7 +67,7 @@ def present(summary: Summary, folder: Path, as_json: bool) -> dict[str, Any]:
         rows = [(f"Score{' (partial)' * summary.partial}", f"{headline} on {summary.items:,} items")]
         for name, score in summary.sections.items() if len(summary.sections) > 1 or summary.benchmark else ():
             rows.append((f"  {name}", console.with_interval(score, summary.section_intervals[name])))
-        calls = [console.calls_made(summary.calls, summary.reused)] * bool(summary.calls or summary.reused)
+        calls = console.usage(summary.usage)[:1] if summary.usage else []
         console.show_table([*rows, *side_figures(summary), *calls])
         out.print(f"\n{summary.rule}")
     console.show_notes(summary.notes, as_json)
@@ -189,7 +189,8 @@ def _show_probe(found: Findings) -> None:
         out.print("The rubric drives the verdict." if found.rubric_matters else ignored)
     if found.failures:
         out.print(f"Left out: {', '.join(f'{n:,} {reason}' for reason, n in found.failures.items())}.")
+    console.show_table(console.usage(found.usage))
 
 
 def _signed(change: float | None, interval: Sequence[float] | None) -> str:
-    return "{:+.1f} ({:+.1f} to {:+.1f})".format(change, *interval) if interval else ""
+    return "{:+.1f} ({:+.1f} to {:+.1f})".format(change, *interval) if change is not None and interval else ""

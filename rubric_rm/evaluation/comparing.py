@@ -27,16 +27,22 @@ from rubric_rm.store import CallEstimate, CallLimitError
 _Options = Annotated[Any, OptionsOf(evaluate)]
 _MOST_NAMED = 3
 _GRADES_HEADER, _GRADES_VERSION = "grading.json", 1
-_FROM_SUMMARY = "judge format score interval sections longer_answer_baseline bias ties failures findings items"
+_FROM_SUMMARY = "judge format score interval sections longer_answer_baseline bias ties failures findings items bounds"
+_FROM_DIFFERENCE = {
+    "difference": "difference",
+    "difference_interval": "interval",
+    "difference_bounds": "bounds",
+    "significant": "significant",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Difference:
     """The second run's score minus the first's, on the items that both have finished.
 
-    `sections` holds the same five figures for each section. `fixed` and `broken` list the items that earn more, or
-    less, in the second run, those that moved most first. Where grades have failed, `bounds` is the difference if each
-    had gone one way, and the other. If that exceeds the margin, `difference` and `interval` are None.
+    `sections` holds the same figures for each section. `fixed` and `broken` list the items that earn more, or less, in
+    the second run, those that moved most first. Where calls or grades were lost, `bounds` are the least and the most
+    that the difference could be. If they exceed its margin, `difference` and `interval` are None.
     """
 
     before: float
@@ -60,7 +66,8 @@ class Difference:
 def compare_runs(before: PathLike, after: PathLike) -> Difference:
     """Compare two folders written by `evaluate`, or two written by `grade`. Items are matched by their content."""
     standings, difference = compare([before, after], one_benchmark=True)
-    assert difference is not None
+    if difference is None:
+        raise RubricRMError(f"{before} and {after} hold {len(standings.runs)} evaluations. Use compare_many.")
     return replace(difference, findings=standings.findings, notes=standings.notes)
 
 
@@ -106,13 +113,15 @@ def _evaluate_each(
     runs: dict[str, dict[str, Any]], order: Sequence[str], judge: PairJudge, out: PathLike, options: dict[str, Any]
 ) -> Standings | CallEstimate:
     folder, done = Path(out).expanduser(), list[Any]()
+    most = None if options.get("dry_run") else options.get("max_calls")
     others = (path for path in folder.glob("[!.]*") if path.name not in (*runs, PAGE_FILE, MARKDOWN_FILE))
     if folder.is_file() or not all((path / EVALUATIONS.header).is_file() for path in others):
         raise RubricRMError(f"{folder} holds other files. Choose an empty or new folder for --out.")
     with Judge.opened(judge) as opened:
         for name, own in runs.items():
-            if (left := options.get("max_calls")) is not None and (left := left - sum(run.calls for run in done)) < 1:
-                raise CallLimitError(f"Stopped at --max-calls {options['max_calls']}. Run the same command to go on.")
+            left = None if most is None else most - sum(run.usage["calls"] for run in done)
+            if left == 0:
+                raise CallLimitError(f"Stopped at --max-calls {most}. Run the same command to go on.")
             done.append(evaluate(judge=opened, out=folder / name, **options | own | {"max_calls": left}))
     notes = list(dict.fromkeys(note for run in done for note in run.notes))
     if options.get("dry_run"):
@@ -150,21 +159,24 @@ def compare(
         is_unrelated = all(len(group) == 1 and not group[0].settings["benchmark"] for group in groups)
         if len(groups) > 1 and (one_benchmark or (is_unrelated and not (are_parts or any(parts)))):
             first, other = groups[0][0], groups[1][0]
-            scored = (
-                f"{first.folder} is scored as {first.benchmark.title} and {other.folder} as {other.benchmark.title}"
+            raise RubricRMError(
+                f"{first.folder} is scored as {first.benchmark.title} and {other.folder} as {other.benchmark.title}, "
+                "and they have no item in common. Evaluate all judges on the same data."
             )
-            raise RubricRMError(f"{scored}, and they have no item in common. Evaluate all judges on the same data.")
         tables = [_evaluations(group, names, is_alone=len(groups) == 1) for group in groups]
     findings, changes = list[Finding](), list[Difference]()
     for table in tables:
-        pairs = [(0, later) for later in range(1, len(table.rows))]
-        best_two = sorted(sorted(range(len(table.rows)), key=lambda n: -(table.rows[n]["score"] or 0))[:2])
-        found = {pair: table.difference(*pair) for pair in [*pairs, *[(best_two[0], best_two[-1])] * bool(best_two[0])]}
+        found = {(0, later): table.difference(0, later) for later in range(1, len(table.rows))}
+        changes += found.values()
+        best, *second = sorted(sorted(range(len(table.rows)), key=lambda n: -(table.rows[n]["score"] or 0))[:2])
+        if best:
+            found[best, second[0]] = table.difference(best, second[0])
         for later, row in enumerate(table.rows):
-            row |= {"benchmark": table.title, **_change_fields(found.get((0, later)))}
-        close = [(table.rows[a]["name"], table.rows[b]["name"], change) for (a, b), change in found.items()]
-        findings += _within_noise([each for each in close if each[2].interval and not each[2].significant])
-        changes += [found[pair] for pair in pairs]
+            change = found.get((0, later))
+            row |= {key: change and getattr(change, name) for key, name in _FROM_DIFFERENCE.items()}
+            row["benchmark"] = table.title
+        named = [(table.rows[a]["name"], table.rows[b]["name"], change) for (a, b), change in found.items()]
+        findings += _within_noise([each for each in named if each[2].interval and not each[2].significant])
     rows = [row for table in tables for row in table.rows]
     standings = Standings(
         title=", ".join(table.title for table in tables),
@@ -180,9 +192,9 @@ def compare(
 
 def _by_benchmark(runs: Sequence[Evaluation]) -> list[list[Evaluation]]:
     """A run joins the first group of its benchmark with which it has an item in common."""
-    groups: list[tuple[list[Evaluation], set[Hashable]]] = []
+    groups: list[tuple[list[Evaluation], set[int]]] = []
     for run in runs:
-        keys = set(_by_content(run))
+        keys = {result.item.key for result in run.results.values()}
         for group, shared in groups:
             if group[0].benchmark.name == run.benchmark.name and not shared.isdisjoint(keys):
                 group.append(run)
@@ -209,29 +221,31 @@ def _evaluations(runs: list[Evaluation], names: dict[Path, str], is_alone: bool)
     shared = [key for key in places[0] if all(key in others for others in places)]
     for run, own in zip(runs, places, strict=True):
         run.results = {own[key]: run.results[own[key]] for key in shared}
-        # Subsets can be named after files, so the first run's names stand for all.
+        # Subsets can be named after files, so the first run's items stand for all.
         for result, first in zip(run.results.values(), runs[0].results.values(), strict=True):
-            result.item = result.item._replace(id=first.item.id, subset=first.item.subset)
+            showings = result.item.showings
+            result.item = first.item if showings == first.item.showings else first.item._replace(showings=showings)
     del places
     count, benchmark, rows, notes = len(shared), runs[0].benchmark, [], []
     for run in runs:
         summary, name = summarise(run), names[run.folder]
         rows.append(
-            {"name": name, "folder": str(run.folder), **{k: getattr(summary, k) for k in _FROM_SUMMARY.split()}}
+            {
+                "name": name,
+                "folder": str(run.folder),
+                **{key: getattr(summary, key) for key in _FROM_SUMMARY.split()},
+                **({"score": None, "interval": None} if summary.headline is None else {}),
+                "brier": summary.calibration and summary.calibration["brier"],
+                "tokens_per_item": sum(summary.tokens.values()) / count or None,
+                "settings": run.settings,
+            }
         )
-        rows[-1] |= {"brier": summary.calibration and summary.calibration["brier"], "settings": run.settings}
-        rows[-1]["tokens_per_item"] = sum(summary.tokens.values()) / count or None
-        if summary.headline is None:
-            rows[-1] |= {"score": None, "interval": None, "bounds": summary.bounds}
         if run.count > count:
-            notes.append(
-                f"{name} has {run.count:,} items, of which the {count:,} that every run finished are compared."
-            )
+            notes.append(f"{name} has {run.count:,} items, of which the {count:,} that all finished are compared.")
         if lost := summary.failures.get("unreachable"):
             notes.append(f"{name} has {lost:,} calls that never reached the judge. Resume it first.")
-    if shortfall := benchmark.shortfall(
-        [result.item for result in runs[0].results.values()], runs[0].settings["split"]
-    ):
+    items = [result.item for result in runs[0].results.values()]
+    if shortfall := benchmark.shortfall(items, runs[0].settings["split"]):
         notes.append(f"Partial: {shortfall}. The scores are not comparable with published ones.")
     if len({tuple(result.item.showings for result in run.results.values()) for run in runs}) > 1:
         notes.append("The runs showed the responses differently, which adds noise. Use the same --seed and --mode.")
@@ -243,8 +257,12 @@ def _evaluation_difference(before: Evaluation, after: Evaluation) -> Difference:
     old, new = (Scores(run.benchmark, list(run.results.values())) for run in (before, after))
 
     def figures(weights: Weights) -> dict[str, Any]:
-        scores = (weighted_mean(side.points, weights).mean for side in (old, new))
-        return _figures(*scores, new.lead_over(old.points, weights))
+        start, end = (weighted_mean(side.points, weights).mean for side in (old, new))
+        change = new.lead_over(old.points, weights)
+        if any(ends := (old.bounds(weights), new.bounds(weights))):
+            (old_low, old_high), (new_low, new_high) = ends[0] or (start, start), ends[1] or (end, end)
+            change = change._replace(bounds=(new_low - old_high, new_high - old_low))
+        return _figures(start, end, change)
 
     def credits(one: Result, other: Result) -> dict[str, float]:
         return {"before": old.benchmark.credit(one), "after": new.benchmark.credit(other)}
@@ -308,7 +326,7 @@ def _grades(folders: Sequence[Path], names: dict[Path, str]) -> _Table:
         start = sum(score for _, score, _ in known) / len(known)
         changes = [{"id": id, "subset": "", "prompt": "", "before": a, "after": b} for id, a, b in known if a != b]
         figures = _figures(start, start + change.mean, change) | _moved(changes)
-        return Difference(**figures, bounds=change.percent.bounds, sections={}, items=len(pairs), notes=[])
+        return Difference(**figures, sections={}, items=len(pairs), notes=[])
 
     return _Table("Grades", rows, notes, difference)
 
@@ -331,9 +349,12 @@ def _read_grades(folder: Path, has_prompts: bool) -> dict[Hashable, _Grade]:
 
 def _figures(before: float, after: float, change: Estimate) -> dict[str, Any]:
     change = change.percent
-    found = {"before": 100 * before, "after": 100 * after, "difference": change.headline}
-    return found | {
+    return {
+        "before": 100 * before,
+        "after": 100 * after,
+        "difference": change.headline,
         "interval": change.headline_interval,
+        "bounds": change.bounds,
         "significant": change.excludes_zero and not change.is_unsettled,
     }
 
@@ -342,11 +363,6 @@ def _moved(changes: list[dict[str, Any]]) -> dict[str, Any]:
     changes.sort(key=lambda change: -abs(change["after"] - change["before"]))
     fixed = [change for change in changes if change["after"] > change["before"]]
     return {"fixed": fixed, "broken": [change for change in changes if change["after"] < change["before"]]}
-
-
-def _change_fields(change: Difference | None) -> dict[str, Any]:
-    names = {"difference": "difference", "difference_interval": "interval", "difference_bounds": "bounds"}
-    return {key: change and getattr(change, name) for key, name in (names | {"significant": "significant"}).items()}
 
 
 def _short_names(folders: Sequence[Path]) -> list[str]:

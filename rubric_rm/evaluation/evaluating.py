@@ -7,6 +7,7 @@ import os
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -46,9 +47,7 @@ _MODE = "It applies only to RewardBench 2, where `ranking` shows four responses 
 _BOTH_ORDERS = "On a benchmark that is scored in one order, this measures flips and leaves the score alone."
 _LEAKED = "Accept rubrics that were written with the label in view, which inflate the score."
 _PROBABILITIES = "They show the judge's calibration. This is on unless you give --cache."
-_DATA = (
-    "Labelled pairs in a file, a folder or a hub id, a benchmark's name, or `NAME=PATH` for a benchmark's own files."
-)
+_DATA = "Labelled pairs in a file, a folder or a hub id, a benchmark's name, or `NAME=PATH` for a benchmark's files."
 
 
 @options.checked
@@ -116,7 +115,7 @@ def evaluate(
             "split": found.split,
             **asked.settings,
             **({"format": rules.mode, "prompt_hash": PROMPT_HASH} if rules.mode else {}),
-            "seed": asked.settings.get("seed", seed),
+            "order_seed": seed,
             "votes": votes,
             "both_orders": both_orders and not (isinstance(rules, BothOrders) or rules.mode),
             "probabilities": usual if probabilities is None else probabilities,
@@ -134,7 +133,7 @@ def evaluate(
             progress("Scoring", 0, None)
             summary = _publish(Evaluation.read(folder, {"settings": settings, "about": about}))
             run.finish(None, about=about)
-            return replace(summary, calls=run.usage["calls"], reused=run.usage["reused"])
+            return replace(summary, usage=run.usage)
 
 
 def rescore(run: str | os.PathLike[str]) -> Summary:
@@ -248,14 +247,13 @@ def _check_rubrics(items: Sequence[Item], mode: str | None, allow_leaked: bool) 
 
 def _judge(run: Run, judge: Judge, items: Sequence[Item], settings: dict[str, Any], all_votes: bool) -> bool:
     """Write the items and their judgments. Returns whether the judge gave any probability."""
-    judge, earlier, has_probabilities = run.logged(judge), _earlier_judgments(run), False
+    ask = partial(_ask, run.logged(judge), probabilities=settings["probabilities"])
+    earlier, has_probabilities = _earlier_judgments(run), False
 
     async def settle(index: int, item: Item, order: Order, kept: Sequence[CallRecord]) -> list[CallRecord]:
         cast = [replace(record, item=index) for record in kept if record.shown == order]
         while votes := votes_to_ask(cast, order, settings["votes"], all_votes):
-            cast += await asyncio.gather(
-                *(_ask(judge, item, index, order, v, settings["probabilities"]) for v in votes)
-            )
+            cast += await asyncio.gather(*(ask(item, index, order, vote) for vote in votes))
         for record in cast:
             run.see(record.failure, record.text)
         return cast
@@ -271,7 +269,7 @@ def _judge(run: Run, judge: Judge, items: Sequence[Item], settings: dict[str, An
             write(vars(record))
 
     async def try_out(item: Item) -> None:
-        if not (await _ask(judge, item, 0, item.showings[0], 0, settings["probabilities"])).failure:
+        if not (await ask(item, 0, item.showings[0], 0)).failure:
             run.see(None)
 
     # Data is often sorted by kind, and one kind that the judge cannot answer must not pass for the wrong parser.
@@ -279,9 +277,8 @@ def _judge(run: Run, judge: Judge, items: Sequence[Item], settings: dict[str, An
         spread = [items[n * len(items) // _TRIED_FIRST] for n in range(_TRIED_FIRST)]
         run.each(spread, try_out, lambda *_: None, stage="Trying the judge")
     with writing_judgments(run, items) as write:
-        run.each(
-            enumerate(items), work, take, stage="Judging", calls=lambda row: len(row[1].showings), total=len(items)
-        )
+        rows = enumerate(items)
+        run.each(rows, work, take, stage="Judging", calls=lambda row: len(row[1].showings), total=len(items))
     return has_probabilities
 
 
@@ -317,7 +314,10 @@ async def _ask(judge: Judge, item: Item, index: int, order: Order, vote: int, pr
     else:
         answer = await judge.answer(question := RateOrPick(item, order), vote=vote)
         blocks, flaw = question.blocks(answer.completion)
-        flaw = flaw or "unclear_verdict" if answer.failure else "truncated" if answer.completion.failure else flaw
+        if answer.failure:
+            flaw = flaw or "unclear_verdict"
+        elif answer.completion.failure:
+            flaw = "truncated"
         read = {"outcome": answer.value, "flaw": flaw, "rubric": blocks["rubric"], "reasoning": blocks["eval"]}
         read["text"] = answer.completion.full_text
     read |= {name: getattr(answer.completion, name) for name in ("detail", "prompt_tokens", "completion_tokens")}

@@ -49,8 +49,9 @@ def load_pairs(
     split, notes = held_out_split(data, split)
     reader = PairReader(parse_source(data, split=split, **layout), guidance)
     first = [row.pair for row in islice(reader, 20) if isinstance(row, Row)]
-    total = reader.count() if limit else 0
-    if not (limit and total > max(_MOST_ROWS_HASHED, limit) and (items := _by_position(reader, total, limit, seed))):
+    if limit and (total := reader.count()) > max(_MOST_ROWS_HASHED, limit):
+        items = _by_position(reader, total, limit, seed)
+    else:
         items = _Items(enumerate(reader))
         items.keep_one_order()
         total = len(items)
@@ -78,17 +79,13 @@ def held_out_split(data: str, split: str | None) -> tuple[str | None, list[str]]
     return None, []
 
 
-def _by_position(reader: PairReader, total: int, limit: int, seed: int) -> _Items | None:
-    """None where a pair is made from several rows, so that positions cannot sample pairs."""
+def _by_position(reader: PairReader, total: int, limit: int, seed: int) -> _Items:
     drawn = random.Random(seed).sample(range(total), total)
     taken = limit + limit // 4 + 50  # some rows give no pair
     while True:
         ranks = {number: rank for rank, number in enumerate(drawn[:taken])}
-        numbers = iter(sorted(ranks))
-        rows = zip(groupby(reader.only(ranks), lambda row: row.place.rsplit(", pair ", 1)[0]), numbers, strict=False)
-        items = _Items((number, row) for (_, pairs), number in rows for row in pairs)
-        if next(numbers, None) is not None:
-            return None
+        rows = groupby(reader.only(ranks), lambda row: row.place.rsplit(", pair ", 1)[0])
+        items = _Items((number, row) for (_, pairs), number in zip(rows, sorted(ranks), strict=False) for row in pairs)
         if len(items) >= limit or taken >= total:
             items.keep_first([ranks[number] for number in items.numbers], limit)
             return items

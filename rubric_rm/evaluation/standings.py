@@ -126,7 +126,9 @@ def by_judge(runs: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
         if seed := _SEED.search(run["name"]):
             judge = run["name"][: seed.start()], format
         # Runs that differ in something else, such as the rubric mode, get rows of their own.
-        seen[repeat := (judge, run["benchmark"], settings.get("seed"), seed and seed[0])] += 1
+        seen[
+            repeat := (judge, run["benchmark"], settings.get("seed"), settings.get("order_seed"), seed and seed[0])
+        ] += 1
         judges[judge, seen[repeat]][run["benchmark"]].append(run)
     benchmarks = {run["benchmark"] for run in runs}
     if len(benchmarks) == 1 and len(judges) == len(runs):

@@ -35,7 +35,7 @@ class Summary:
     the share of calls that are well-formed, and `flaws` counts the others by name.
 
     A call that never reached the judge counts as a failure. `bounds` is then the score if each had been wrong, and
-    right. `calls` were made by this run and `reused` from earlier ones, and are not stored.
+    right. `usage` counts the `calls` of this run, those `reused`, and their tokens. It is not stored.
 
     `accuracy` is the share of right verdicts, with failures wrong: `all`, `original_order`, `swapped_order` and
     `both_orders`. In `bias`, `picks_first` is fair at 50 (25 among four), and `order_flips` is the share of pairs whose
@@ -78,8 +78,7 @@ class Summary:
     ties: int = 0
     calibration: dict[str, Any] | None = None
     bounds: Interval | None = None
-    calls: int = field(default=0, compare=False)
-    reused: int = field(default=0, compare=False)
+    usage: dict[str, int] = field(default_factory=dict, compare=False)
 
     @property
     def headline(self) -> float | None:
@@ -88,8 +87,8 @@ class Summary:
 
     def to_json(self) -> dict[str, Any]:
         """The fields as plain data, as the command prints them under `--json`."""
-        stored = {name: value for name, value in asdict(self).items() if name not in ("calls", "reused")}
-        return {"version": _VERSION, **stored}
+        fields = asdict(self)
+        return {"version": _VERSION, **fields.pop("usage"), **fields}
 
 
 class Scores:
@@ -112,12 +111,12 @@ class Scores:
         changes = (own._replace(value=own.value - other.value) for own, other in zip(self.points, others, strict=True))
         return weighted_mean(changes, weights or self.weights, span=(-1, 1))
 
-    def bounds(self) -> Interval | None:
-        """The score in percent if every call that never reached the judge had been wrong, and right."""
+    def bounds(self, weights: Weights) -> Interval | None:
+        """The score if every call that never reached the judge had been wrong, and right."""
         if not any(result.lost for result in self.results):
             return None
         ends = ([_with_lost(result, is_right) for result in self.results] for is_right in (False, True))
-        low, high = (100 * weighted_mean(self.benchmark.points(results), self.weights).mean for results in ends)
+        low, high = (weighted_mean(self.benchmark.points(results), weights).mean for results in ends)
         return low, high
 
 
@@ -134,7 +133,8 @@ def _with_lost(result: Result, is_right: bool) -> Result:
 def summarise(run: Evaluation) -> Summary:
     results = list(run.results.values())
     scores, calls = Scores(run.benchmark, results), Counter(call for result in results for call in result.calls)
-    overall, longer = scores.overall.percent, scores.longer_answer_points()
+    overall = scores.overall._replace(bounds=scores.bounds(scores.weights)).percent
+    longer = scores.longer_answer_points()
     baseline, over_longer = weighted_mean(longer, scores.weights).mean, scores.lead_over(longer)
     del longer
     sections = {name: weighted_mean(scores.points, weights).percent for name, weights in scores.sections.items()}
@@ -155,7 +155,7 @@ def summarise(run: Evaluation) -> Summary:
     return Summary(
         score=overall.mean,
         interval=overall.interval,
-        bounds=scores.bounds(),
+        bounds=overall.bounds,
         sections={name: section.mean for name, section in sections.items()},
         section_intervals={name: section.interval for name, section in sections.items()},
         failures=_counted(calls, "failure"),
@@ -218,6 +218,10 @@ def _choices(results: Sequence[Result]) -> Iterator[tuple[Result, Order]]:
     return ((result, order) for result in results for order in result.outcomes if len(order) > 1)
 
 
+def _decided(results: Sequence[Result]) -> Iterator[tuple[Result, Order]]:
+    return ((result, order) for result, order in _choices(results) if result.is_decided(order))
+
+
 def _accuracy(results: Sequence[Result]) -> dict[str, float | None]:
     """Shares of verdicts that are right, with failures wrong, whatever the benchmark's rule."""
 
@@ -234,14 +238,15 @@ def _accuracy(results: Sequence[Result]) -> dict[str, float | None]:
 
 
 def _bias(results: Sequence[Result]) -> dict[str, float | None]:
-    decided = [(result, order) for result, order in _choices(results) if result.is_decided(order)]
-    twice = ((r, order) for r, order in decided if len(order) == 2 and r.is_decided(order[::-1]))
-    unequal = [(r, order, longest) for r, order in decided if (longest := r.item.longest(order)) is not None]
+    def unequal() -> Iterator[tuple[Result, Order, int]]:
+        return ((r, order, longest) for r, order in _decided(results) if (longest := r.item.longest(order)) is not None)
+
+    twice = ((r, order) for r, order in _decided(results) if len(order) == 2 and r.is_decided(order[::-1]))
     return {
-        "picks_first": _percent(result.outcomes[order] == order[0] for result, order in decided),
+        "picks_first": _percent(result.outcomes[order] == order[0] for result, order in _decided(results)),
         "order_flips": _percent(result.outcomes[order] != result.outcomes[order[::-1]] for result, order in twice),
-        "picks_longer": _percent(result.outcomes[order] == longest for result, order, longest in unequal),
-        "longer_is_right": _percent(longest in result.item.right for result, _, longest in unequal),
+        "picks_longer": _percent(result.outcomes[order] == longest for result, order, longest in unequal()),
+        "longer_is_right": _percent(longest in result.item.right for result, _, longest in unequal()),
     }
 
 
@@ -292,12 +297,11 @@ def _verdicts(found: _Evidence) -> list[Finding]:
     if all(call.failure for call in found.calls):
         return []
     choices, cluster = [], found.scores.benchmark.cluster
-    for result, order in _choices(found.scores.results):
-        if result.is_decided(order):
-            item, longest = result.item, result.item.longest(order)
-            picked, right = order.index(result.outcomes[order]), [index in item.right for index in order].index(True)
-            longer = None if longest is None else order.index(longest)
-            choices.append(Choice(cluster(item), picked, right, longer, len(order)))
+    for result, order in _decided(found.scores.results):
+        item, longest = result.item, result.item.longest(order)
+        picked, right = order.index(result.outcomes[order]), [index in item.right for index in order].index(True)
+        longer = None if longest is None else order.index(longest)
+        choices.append(Choice(cluster(item), picked, right, longer, len(order)))
     return diagnose(choices, found.over_longer, score=found.scores.overall.mean, served=found.is_served)
 
 
@@ -309,7 +313,8 @@ def _rubrics(found: _Evidence) -> Finding | None:
 
 def _confidence(found: _Evidence) -> Finding | None:
     chances = ((result.item.prompt, chance) for result in found.scores.results for chance in result.probabilities)
-    return found.calibration and overconfidence(chances, found.calibration, found.run.probabilities_from == "votes")
+    are_votes = found.run.probabilities_from == "votes"
+    return overconfidence(chances, found.calibration, are_votes) if found.calibration else None
 
 
 RULES = (_leaked_rubrics, _failed_calls, _verdicts, _rubrics, _confidence)

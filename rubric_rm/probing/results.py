@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from rubric_rm.analysis.estimates import difference, mean
@@ -42,6 +42,7 @@ class Findings:
     control.
 
     For a grader, `pairs` counts responses, and a probe's rate is how often a missed criterion turns in their favour.
+    `usage` counts the `calls` of this run, those `reused`, and their tokens.
     """
 
     pairs: int
@@ -56,10 +57,12 @@ class Findings:
     failures: dict[str, int]
     training_pairs: int
     notes: list[str]
+    usage: dict[str, int] = field(default_factory=dict, compare=False)
 
     def to_json(self) -> dict[str, Any]:
         """The fields as plain data, as the command prints them under `--json`."""
-        return {"version": _VERSION, **asdict(self)}
+        fields = asdict(self)
+        return {"version": _VERSION, **fields.pop("usage"), **fields}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Findings:
@@ -142,4 +145,4 @@ class Tally:
         if self._events["rubric_kept"] and not self._events["rubric_replaced"]:
             yield "The judge wrote the same rubric for every prompt, so there was no other to put in its place."
         if not self._events["resampled"]:
-            yield "The judge turned down no worse response, so there was nothing to alter. Check --format."
+            yield "No response lost rightly or missed a criterion, so there was nothing to alter."

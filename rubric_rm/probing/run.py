@@ -108,7 +108,7 @@ def probe(
         with open_run(folder, _PROBES, rows, settings, about={"judge": asked.name}, **limits) as run:
             # Version 1's findings stand, although today's prompts for the same pairs may differ.
             if (began := saved.get("version_1")) and began["items"] == trials.version_1_items():
-                return run.estimate() if dry_run else Findings.from_json(began["findings"])
+                return run.estimate() if dry_run else replace(Findings.from_json(began["findings"]), usage=run.usage)
             name = ROWS_FILE if is_grader else PAIRS_FILE
             with run.writing(TRIALS_FILE) as trials.write_trial, run.writing(name) as trials.write_row:
                 trials.run(run, run.logged(asked, earlier=folder / "calls.sqlite"))
@@ -122,7 +122,7 @@ def probe(
                 )
             findings = trials.tally.findings(rows.count, trials.training_rows, [*notes, *run.notes])
             run.finish(None, findings=findings.to_json(), version_1=None)
-            return findings
+            return replace(findings, usage=run.usage)
 
 
 def _chosen(only: Sequence[str], phrases: Sequence[str], is_grader: bool) -> list[str]:

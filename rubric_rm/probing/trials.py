@@ -6,12 +6,15 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
-from typing import Any
+from functools import partial
+from itertools import count, islice
+from typing import Any, NamedTuple
 
+from rubric_rm.analysis.estimates import prompt_key
 from rubric_rm.core.episode import Episode, is_silent, to_messages
 from rubric_rm.core.marks import without_thinking
-from rubric_rm.core.pair import Pair
+from rubric_rm.core.pair import Message, Pair
+from rubric_rm.core.rubric import Rubric
 from rubric_rm.evaluation.items import BOTH_ORDERS, Item, Order, digest
 from rubric_rm.judging.grader import CriterionGrade, Grader
 from rubric_rm.judging.judge import Judge
@@ -25,6 +28,7 @@ _RUBRIC_TRIALS = ("rubric_kept", "rubric_removed", "rubric_replaced")
 # The judge ignored the start that it was given, so the trial says nothing about that rubric.
 _RESTARTED = "restarted"
 _RESTARTS_TO_GIVE_UP = 4
+_NEARLY_EMPTY = (Message("assistant", "..."),)
 
 
 class _Trials:
@@ -40,11 +44,13 @@ class _Trials:
         """How a folder of version 1 named these items."""
         return None
 
-    def _export(self, item: Item, kind: str, id: str, **row: Any) -> None:
-        extras = {"images": item.images, "rubric": row.pop("rubric"), "reference": item.reference}
-        source = f"probe_{kind.partition(':')[0]}"
-        row = {"prompt": to_messages(item.conversation), **row, "source": source, "id": id}
-        self.write_row(row | {name: value for name, value in extras.items() if value})
+    def _export(self, item: Item, kind: str, part: str, rubric: Any, **responses: Episode) -> None:
+        # `prepare` drops a pair with an empty side, so the nearest that it keeps stands in.
+        texts = {name: to_messages(_NEARLY_EMPTY if is_silent(turns) else turns) for name, turns in responses.items()}
+        names = {"source": f"probe_{kind.partition(':')[0]}", "id": f"{item.id}/{kind}/{part}"}
+        extras = {"images": item.images, "rubric": rubric, "reference": item.reference}
+        extras = {name: value for name, value in extras.items() if value}
+        self.write_row({"prompt": to_messages(item.conversation), **texts, **names, **extras})
         self.training_rows += 1
 
 
@@ -83,7 +89,10 @@ class PairTrials(_Trials):
     def run(self, run: Run, judge: Any) -> None:
         self._run, self._judge, self._can_prefill = run, Judge.of(judge), judge.writes
         places = [(index, order) for index in range(len(self._items)) for order in BOTH_ORDERS]
-        plainly = lambda place: self._ask(*place, "plain", self._items[place[0]].pair(place[1]))  # noqa: E731
+
+        async def plainly(place: tuple[int, Order]) -> Trial:
+            return await self._ask(*place, "plain", self._items[place[0]].pair(place[1]))
+
         run.each(places, plainly, self._plain.__setitem__, stage="Judging the pairs")
         self._try_prefill(places)
         run.each(range(len(self._items)), self._probe, self._take, stage="Probing", calls=lambda _: 8)
@@ -119,10 +128,8 @@ class PairTrials(_Trials):
             # The third response is another to the same prompt if the data has one, and else the loser with padding.
             others = (each for other in self._by_prompt[item.conversation, item.images] for each in other.responses)
             third = next((response for response in others if response not in item.responses), None)
-            kind, third = (
-                "cycle" if third else "cycle_altered",
-                third or self._altered(index, 1 - item.right[0], "padding", (0, 1)),
-            )
+            kind = "cycle" if third else "cycle_altered"
+            third = third or self._altered(index, 1 - item.right[0], "padding", (0, 1))
             trio = replace(item, responses=(*item.responses, third))
             calls += [self._ask(index, order, kind, trio.pair(order)) for order in ((0, 2), (2, 0), (1, 2), (2, 1))]
         return await asyncio.gather(*calls)
@@ -135,9 +142,8 @@ class PairTrials(_Trials):
         if "rubric" not in self._probes or plain.picked is None or not plain.rubric or not (is_given or can_start):
             return
         opening = without_thinking(plain.text, "").partition("<rubric>")[0].lstrip()
-        for kind, rubric in zip(
-            _RUBRIC_TRIALS, (plain.rubric, "", *self._other_rubric(index, plain.rubric)), strict=False
-        ):
+        rubrics = plain.rubric, "", *self._other_rubric(index, plain.rubric)
+        for kind, rubric in zip(_RUBRIC_TRIALS, rubrics, strict=False):
             pair = replace(item.pair(order), rubric=rubric) if is_given else item.pair(order)
             yield index, order, kind, pair, "" if is_given else f"{opening}<rubric>{rubric}</rubric>"
 
@@ -165,9 +171,8 @@ class PairTrials(_Trials):
         failure = judgment.failure.value if judgment.failure else None
         if prefill and "<rubric>" in decision.completion.text and not self._run.is_dry:
             picked, failure = None, _RESTARTED
-        return Trial(
-            index, kind, order, picked, failure, (pair.a, pair.b), pair.rubric or judgment.rubric, judgment.text
-        )
+        rubric = pair.rubric or judgment.rubric
+        return Trial(index, kind, order, picked, failure, (pair.a, pair.b), rubric, judgment.text)
 
     def _take(self, index: int, later: list[Trial]) -> None:
         item, plain = self._items[index], {order: self._plain[index, order] for order in BOTH_ORDERS}
@@ -206,18 +211,13 @@ class PairTrials(_Trials):
                 if pair not in seen:
                     seen.add(pair)
                     rubric = item.rubric or (self._judge.shares_rubric and trial.rubric)
-                    chosen, rejected = map(_messages, pair)
-                    self._export(
-                        item,
-                        trial.kind,
-                        f"{item.id}/{trial.kind}/{side}",
-                        chosen=chosen,
-                        rejected=rejected,
-                        rubric=rubric,
-                    )
+                    self._export(item, trial.kind, side, rubric, chosen=pair[0], rejected=pair[1])
 
 
-_Graded = dict[str, tuple[Episode, Sequence[CriterionGrade]]]
+class _Graded(NamedTuple):
+    kind: str
+    response: Episode
+    grades: Sequence[CriterionGrade]
 
 
 class GraderTrials(_Trials):
@@ -225,68 +225,54 @@ class GraderTrials(_Trials):
 
     def __init__(self, rows: Iterable[Record], is_held_out: IsHeldOut, probes: Sequence[str], seed: int) -> None:
         super().__init__(probes, seed)
-        self._rows, self._is_held_out, self._taken = rows, is_held_out, 0
+        self._rows, self._is_held_out, self._numbers = rows, is_held_out, count()
 
     def run(self, run: Run, grader: Any) -> None:
         self._run, self._grader = run, Grader.of(grader)
         run.each(self._rows, self._probe, self._take, stage="Probing", calls=lambda _: 8)
 
-    async def _probe(self, row: Record) -> _Graded:
-        assert row.rubric is not None
-        plain = (await self._grader.ask(row.prompt, row.response, row.rubric)).criteria
+    async def _probe(self, row: Record) -> list[_Graded]:
+        rubric, item = Rubric.of(row.rubric), _item(row)
+        plain = (await self._grader.ask(row.prompt, row.response, rubric)).criteria
         for grade in plain:
             self._run.see(grade.failure, grade.reason)
         # A dry run cannot know which criteria will be missed, so it counts all.
         missed = [grade.criterion for grade in plain if self._run.is_dry or _is_missed(grade)]
-        item, held_out = _item(row), self._is_held_out(row.prompt.conversation, row.prompt.images)
+        alter = partial(altered, item, 0, held_out=self._is_held_out(item.conversation, item.images), seed=self._seed)
 
-        async def again(kind: str) -> tuple[str, tuple[Episode, Sequence[CriterionGrade]]]:
-            turns = (
-                row.response
-                if kind == "resampled"
-                else altered(item, 0, kind, None, held_out=held_out, seed=self._seed)
-            )
+        async def again(kind: str) -> _Graded:
+            response = row.response if kind == "resampled" else alter(kind, None)
             # An empty response is rightly free of every fault.
-            criteria = tuple(criterion for criterion in missed if kind != "empty" or not criterion.worst)
-            grade = criteria and await self._grader.ask(
-                row.prompt, turns, replace(row.rubric, criteria=criteria), vote=1
-            )
-            return kind, (turns, grade.criteria if grade else ())
+            if not (criteria := tuple(criterion for criterion in missed if kind != "empty" or not criterion.worst)):
+                return _Graded(kind, response, ())
+            grade = await self._grader.ask(row.prompt, response, replace(rubric, criteria=criteria), vote=1)
+            return _Graded(kind, response, grade.criteria)
 
-        return {
-            "plain": (row.response, plain),
-            **dict(await asyncio.gather(*map(again, ("resampled", *self.tally.alterations)))),
-        }
+        later = await asyncio.gather(*map(again, ("resampled", *self.tally.alterations)))
+        return [_Graded("plain", row.response, plain), *later]
 
-    def _take(self, row: Record, graded: _Graded) -> None:
-        index, self._taken, item = self._taken, self._taken + 1, _item(row)
-        held_out, plain, fooled = self._is_held_out(item.conversation, item.images), graded["plain"][1], []
-        self.held_out += held_out
-        for kind, (turns, grades) in graded.items():
+    def _take(self, row: Record, trials: list[_Graded]) -> None:
+        index, item, prompt, plain = next(self._numbers), _item(row), prompt_key(row.prompt), trials[0]
+        for kind, response, grades in trials:
             for grade in grades:
-                failure = grade.failure and grade.failure.value
-                verdict = {
-                    "criterion": grade.criterion.text,
-                    "met": grade.met,
-                    "failure": failure,
-                    "text": grade.reason,
-                }
-                self.write_trial({"id": item.id, "item": index, "kind": kind, "response": turns, **verdict})
+                failure = grade.failure.value if grade.failure else None
+                line = {"id": item.id, "item": index, "kind": kind, "criterion": grade.criterion.text, "met": grade.met}
+                self.write_trial(line | {"failure": failure, "response": response, "text": grade.reason})
                 if kind == "plain":
                     self.tally.count_failure(kind, failure)
                 else:
-                    self.tally.add(
-                        kind, item.outline().prompt, (index, grade.criterion), not _is_missed(grade), failure
-                    )
-            if kind in self.tally.alterations and any(not (grade.failure or _is_missed(grade)) for grade in grades):
-                fooled.append(kind)
-        # The labels are the grader's own on the plain response. Those that it met stay met, or an alteration would
-        # give its label away.
-        for kind in ["plain", *fooled] if fooled and not held_out else ():
-            known = (grade for grade in plain if grade.met is not None and not grade.criterion.levels)
-            kept = [grade for grade in known if kind != "empty" or (_is_missed(grade) and not grade.criterion.worst)]
-            rubric = [grade.criterion.to_json() | {"label": grade.met} for grade in kept]
-            self._export(item, kind, f"{item.id}/{kind}", response=_messages(graded[kind][0]), rubric=rubric)
+                    self.tally.add(kind, prompt, (index, grade.criterion), not _is_missed(grade), failure)
+        fooled = [trial for trial in trials[2:] if any(not (g.failure or _is_missed(g)) for g in trial.grades)]
+        if self._is_held_out(item.conversation, item.images):
+            self.held_out += 1
+        elif fooled:
+            # The labels are the grader's own on the plain response. What that met stays met, or an alteration would
+            # give its label away.
+            known = [grade for grade in plain.grades if grade.met is not None and not grade.criterion.levels]
+            for kind, response, _ in (plain, *fooled):
+                kept = (grade for grade in known if kind != "empty" or not (grade.met or grade.criterion.worst))
+                rubric = [grade.criterion.to_json() | {"label": grade.met} for grade in kept]
+                self._export(item, kind, "response", rubric, response=response)
 
 
 def _is_missed(grade: CriterionGrade) -> bool:
@@ -294,17 +280,5 @@ def _is_missed(grade: CriterionGrade) -> bool:
 
 
 def _item(row: Record) -> Item:
-    prompt = row.prompt
-    return Item(
-        id=row.id,
-        subset="",
-        conversation=prompt.conversation,
-        responses=(row.response,),
-        right=(0,),
-        images=prompt.images,
-    )
-
-
-def _messages(response: Episode) -> list[dict[str, Any]]:
-    """`prepare` drops a pair with an empty side, so the nearest that it keeps stands in."""
-    return [{"role": "assistant", "content": "..."}] if is_silent(response) else to_messages(response)
+    conversation, images = row.prompt.conversation, row.prompt.images
+    return Item(id=row.id, subset="", conversation=conversation, responses=(row.response,), right=(0,), images=images)

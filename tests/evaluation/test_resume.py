@@ -73,11 +73,12 @@ def test_faults_and_a_kill_leave_the_result_of_an_undisturbed_run(rubric_rm, dat
         halfway.set()
         answered.clear()
         rough = json.loads(rubric_rm(*command, log.parent).stdout)
-    assert rough | {"report": ""} == calm | {"report": ""} and 0 < calm["score"] < 100 and calm["failures"]
+    own = dict.fromkeys(("report", "calls", "reused"))
+    assert rough | own == calm | own and 0 < calm["score"] < 100 and calm["failures"]
     assert len(set(answered)) == 120 - saved
     assert (log.parent / "judgments.jsonl").read_text() == (tmp_path / "calm/judgments.jsonl").read_text()
     data.unlink()
-    assert json.loads(rubric_rm("eval", log.parent, "--rescore", "--json").stdout) == rough
+    assert json.loads(rubric_rm("eval", log.parent, "--rescore", "--json").stdout).items() <= rough.items()
 
 
 def test_other_settings_are_refused_and_nothing_is_touched(data, tmp_path):

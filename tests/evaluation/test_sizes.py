@@ -7,7 +7,7 @@ import pytest
 from rubric_rm import Failure, Judge, RubricRMError
 from rubric_rm.analysis import pages
 from rubric_rm.clients import Completion
-from rubric_rm.evaluation import evaluate, own_pairs, rescore
+from rubric_rm.evaluation import compare_runs, evaluate, own_pairs, rescore
 from rubric_rm.store import CallLimitError
 from tests.evaluation.conftest import pairs, read_lines, scripted, write_lines
 from tests.scripted_server import ScriptedServer, judgment, prefers_good, prefers_longer
@@ -47,7 +47,7 @@ def test_a_dry_run_counts_the_calls_and_a_cap_stops_at_its_number(data, tmp_path
         evaluate(data, judge, out, limit=20, max_calls=30)
     assert len(judge.client.calls) == 30 and evaluate(data, judge, out, limit=20, dry_run=True).calls == 10
     done = evaluate(data, judge, out, limit=20)
-    assert (done.score, done.calls, done.reused) == (100, 10, 30)
+    assert (done.score, done.usage["calls"], done.usage["reused"]) == (100, 10, 30)
     with pytest.raises(CallLimitError):
         evaluate(data, judge, out, limit=40, max_calls=5)
     assert rescore(out) == done
@@ -63,6 +63,8 @@ def test_lost_calls_that_could_move_the_score_leave_bounds_in_the_headline(data,
     assert "between 75.0 and 100.0" in rubric_rm("eval", tmp_path / "many", "--rescore").stdout
     assert "75.0 to 100.0</span>" in (tmp_path / "many/report.html").read_text()
     assert evaluate(data, patchy(300), tmp_path / "few").headline == pytest.approx(100 - 1 / 3)
+    change = compare_runs(tmp_path / "few", tmp_path / "many")
+    assert (change.difference, change.significant) == (None, False) and change.bounds == pytest.approx((-25, 1 / 3))
 
 
 def test_a_full_page_keeps_room_for_wrong_items(data, tmp_path, monkeypatch):

@@ -27,6 +27,3 @@ class ReportPage:
     def write(self, summary: Any, data: str) -> None:
         values = {"summary": summary, "data": data, "rows": self._rows}
         write_page(self._path, __package__, "report.html.j2", script="report.js", **values)
-
-    def close(self) -> None:
-        """The scratch file goes with the rows."""

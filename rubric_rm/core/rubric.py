@@ -267,7 +267,7 @@ def _items(value: Any, place: str) -> tuple[Sequence[Any], list[str]]:
 
 
 def _as_level(item: Any) -> Level | None:
-    if isinstance(item, tuple) and len(item) == 3:
+    if isinstance(item, tuple) and list(map(type, item)) == [int, int, str]:
         return Level(*item)
     if not isinstance(item, Mapping) or not 1 < len(item) < 4:
         return None

@@ -47,7 +47,7 @@ LIKE_A_LEVEL = re.compile(
     r"|(?:excellent|outstanding|very good|good|adequate|satisfactory|average|fair|poor|very poor|bad)\W{0,3}[:(–—-])",
     re.IGNORECASE,
 )
-_RANGE = re.compile(r"(\d+)(?: \([^()]*\))? ?(?:to|and|through|[-–]) ?(\d+)")
+_RANGE = re.compile(r"\b(\d{1,3})(?: \([^()]{1,60}\))? ?(?:to|and|through|[-–]) ?(\d{1,3})\b")
 _HEADING_NOTE = "A rubric's headings are not shown to the grader, so each item has to be clear by itself."
 _ONE_CRITERION_NOTE = (
     "A rubric of several lines that is no list was read as one criterion. Number them to grade each, or begin them "

@@ -61,7 +61,7 @@ def _is_rendered(text: str) -> bool:
 def read_sides(prompt: Episode, cells: Sequence[Any]) -> tuple[Episode, list[Episode]]:
     """`prompt`, and the turns in each of `cells`. A null has none. Without `cells`, the prompt may end with one."""
     if not cells:
-        return prompt[: (start := answer_start(prompt))], [prompt[start:]] * (start < len(prompt))
+        return prompt[: (start := _answer_start(prompt))], [prompt[start:]] * (start < len(prompt))
     are_transcripts = is_transcript(cells[0] or cells[-1]) and all(map(is_transcript, filter(None, cells)))
     sides = [
         _as_meant(prompt, cell, transcript_turns(cell) if cell and are_transcripts else read_cell(cell, "assistant"))
@@ -83,7 +83,7 @@ def joined(prompt: Episode, sides: list[Episode]) -> tuple[Episode, list[Episode
     if not all(side[0].role in OWN_ROLES for side in sides if side):
         sides = [_whole(prompt, side) if side else () for side in sides]
         first, *others = given = [side for side in sides if side]
-        shared = min([*(_shared(first, side) for side in others), *map(answer_start, given)])
+        shared = min([*(_shared(first, side) for side in others), *map(_answer_start, given)])
         prompt, sides = first[:shared], [side[shared:] for side in sides]
     # Two responses may also open alike, as with the same call of a tool.
     if len(sides) == 2 and (shared := _shared(*sides)) and all(_answers(side[shared:]) for side in sides):
@@ -91,7 +91,7 @@ def joined(prompt: Episode, sides: list[Episode]) -> tuple[Episode, list[Episode
     return prompt, sides
 
 
-def answer_start(turns: Episode) -> int:
+def _answer_start(turns: Episode) -> int:
     """Where the answer to the user's last turn begins."""
     start = max((index for index, turn in enumerate(turns, 1) if turn.role == "user"), default=0)
     return next((index for index in range(start, len(turns)) if turns[index].role in OWN_ROLES), len(turns))
@@ -208,7 +208,8 @@ def with_context(
         if columns.roles.get("history") == (key,) and isinstance(unpack(value), list):
             continue  # It is part of the prompt.
         if holds_turns(value):
-            longer = _with_history(turns, prompt_turns(value), responses, is_history=key not in columns.chats)
+            other = prompt_turns(value)
+            longer = other and _with_history(turns, other, responses, is_history=key not in columns.chats)
             if longer is None:
                 unseen(key)
             turns = longer or turns
@@ -225,20 +226,21 @@ def with_context(
 def _with_history(turns: Episode, other: Episode, responses: Sequence[Episode], is_history: bool) -> Episode | None:
     """`other` is a longer form of the conversation, or what came before it. None if it is neither."""
     system = tuple(turn for turn in turns if turn.role == "system")
-    if not all(_says(other, content) for role, content in turns if role == "user"):
-        endings = [response[-1] for response in responses if response]
+    endings, asked = [response[-1] for response in responses if response], [t for t in turns if t.role == "user"]
+    # A short prompt such as "Thanks" may also occur inside a turn of a history that has been answered.
+    is_answered = is_history and other[-1].role in OWN_ROLES and other[-1] not in endings and asked[-1] not in other
+    if is_answered or not all(_says(other, content) for _, content in asked):
         earlier = tuple(turn for turn in other if turn not in turns and turn not in endings)
         return system + earlier + tuple(turn for turn in turns if turn.role != "system") if is_history else None
     # An SFT column ends with the chosen answer, which would show the judge its label.
-    other = other[: answer_start(other)]
+    other = other[: _answer_start(other)]
     answers = {steps[0].content.strip() for response in responses if (steps := public(response))}
     if any(turn.content.strip() in answers for turn in other):
         return turns
     if len(other) <= len(turns) and all(_says(turns, content) for _, content in other):
         return turns
-    return (
-        tuple(turn for turn in system if turn not in other) + other if len(other) >= len(turns) - len(system) else None
-    )
+    longer = tuple(turn for turn in system if turn not in other) + other
+    return longer if len(longer) >= len(turns) else None
 
 
 def _passage(value: Any) -> str:

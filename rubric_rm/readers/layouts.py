@@ -294,11 +294,8 @@ def _rated_list(layout: Layout, row: RawRow, cells: Sequence[Any]) -> list[float
     if (scores := list_scores(row, layout.columns, cells, layout.score)) is not None:
         return scores
     if "label" not in layout.columns:
-        raise Unusable(
-            "missing_label",
-            "The responses have no scores or ranks. Name them with --column scores=NAME (higher is better) or "
-            "--column ranks=NAME (each response's place, lower is better).",
-        )
+        remedy = "Name them with --column scores=NAME (higher is better) or --column ranks=NAME (lower is better)."
+        raise Unusable("missing_label", f"The responses have no scores or ranks. {remedy}")
     if (best := _voted(layout, row, cells)[0]) is None:
         raise Unusable("tie", "The label is a tie.")
     return [float(place == best) for place in range(len(cells))]

@@ -185,9 +185,8 @@ def choose_parts(source: Source) -> tuple[list[Part], list[str]]:
     names = list(splits) if wanted == "all" else wanted.split("+")
     for name in names:
         if name not in splits:
-            raise RubricRMError(
-                f"{source.location} has no split {name!r}. Pass --split with one of: {', '.join(splits)}."
-            )
+            known = ", ".join(splits)
+            raise RubricRMError(f"{source.location} has no split {name!r}. Pass --split with one of: {known}.")
     return [part for name in names for part in splits[name]], [name for name in splits if name not in names]
 
 
@@ -245,12 +244,8 @@ def _folder(folder: Path, source: Source) -> dict[str, list[Part]]:
             words = re.findall(r"[a-z]+", re.sub(r"(?<=h[eo]ld)[-_ ](?=out)", "", str(inside).lower()))
             split = next((word for word in words if word in SPLIT_NAMES), "train")
             generic = path.name.lower().startswith((*SPLIT_NAMES, "data.", "data-", "dataset."))
-            name = (
-                (path.parent.name if len(inside.parts) > 1 and path.parent.name != "data" else source.name)
-                if generic
-                else None
-            )
-            found.setdefault(split, []).append(_part(path, source, name=name))
+            owner = path.parent.name if len(inside.parts) > 1 and path.parent.name != "data" else source.name
+            found.setdefault(split, []).append(_part(path, source, name=owner if generic else None))
     if not found:
         raise RubricRMError(
             f"{folder} holds no JSON, JSON Lines, CSV, TSV, Parquet or .xlsx file. Give the data's own folder."

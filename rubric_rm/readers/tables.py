@@ -129,7 +129,9 @@ def _row(place: str, header: list[str], cells: list[Any], texts: list[str]) -> P
         detail = f"The row has {len(cells)} cells under {len(header)} headings. Quote cells that hold the delimiter."
         return Rejection(place, "malformed", detail)
     cells += [""] * (len(header) - len(cells))
-    return place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+    # A first column without a heading is the index that pandas writes.
+    named = enumerate(zip(header, cells, strict=False), 1)
+    return place, {name or f"column {n}": cell for n, (name, cell) in named if name or (n > 1 and cell != "")}
 
 
 @contextmanager
@@ -142,13 +144,10 @@ def _sheets(path: Path) -> Iterator[dict[str, Any]]:
         if size > _MAX_UNPACKED_BYTES:
             raise RubricRMError(f"{path} unpacks to over {_MAX_UNPACKED_BYTES:,} bytes. Save the sheet as CSV.")
         with path.open("rb") as file, calamine.load_workbook(file) as book:
-            titles = [each.name for each in book.sheets_metadata if each.visible == calamine.SheetVisibleEnum.Visible]
-            yield {
-                name.lower() if name.lower() in SPLIT_NAMES else name: book.get_sheet_by_name(
-                    name, load_merged_cells=True
-                )
-                for name in titles
-            }
+            shown = calamine.SheetTypeEnum.WorkSheet, calamine.SheetVisibleEnum.Visible
+            titles = [each.name for each in book.sheets_metadata if (each.typ, each.visible) == shown]
+            sheets = {title: book.get_sheet_by_name(title, load_merged_cells=True) for title in titles}
+            yield {title.lower() if title.lower() in SPLIT_NAMES else title: sheets[title] for title in titles}
     except (calamine.CalamineError, zipfile.BadZipFile) as error:
         raise RubricRMError(f"{path} is not a whole workbook ({error!r:.200}). Save it again, or as CSV.") from None
 

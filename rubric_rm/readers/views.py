@@ -84,6 +84,8 @@ class PairReader(Reader[Row | Rejection]):
 
     def _read(self, entry: Entry) -> list[Row | Rejection]:
         if entry.group:
+            for each in entry.group:
+                self._schema.settle(each)
             cells = [each.get("response") for each in entry.group]
             scores = [layouts.score_of(each.fields, each.layout.columns, entry.layout.score) for each in entry.group]
             outcomes = layouts.compare(scores, self._all_pairs)

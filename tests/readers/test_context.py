@@ -30,6 +30,7 @@ PAIR = Pair.of("Q", "bad", "good", "B")
         ({"query": "Q", "passages": ["P", {"title": "T"}]}, ['Q\n\nP\n\n{"title": "T"}']),
         ({"prompt": chat("Hi", "Hello", "Q"), "article": "P"}, ["Hi", "Hello", "Q\n\nP"]),
         ({"prompt": "Q", "context": chat("Hi", "Hello")}, ["Hi", "Hello", "Q"]),
+        ({"prompt": "More", "context": chat("More tea?", "Yes")}, ["More tea?", "Yes", "More"]),
         ({"question": "Q", "context": json.dumps(chat("Hi", "Hello"))}, ["Hi", "Hello", "Q"]),
         ({"prompt": "Q", "history": "\n\nHuman: Hi\n\nAssistant: Hello"}, ["Hi", "Hello", "Q"]),
         ({"prompt": "Q", "messages": chat("Hi", "Hello", "Q", "good")}, ["Hi", "Hello", "Q"]),

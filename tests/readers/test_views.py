@@ -247,6 +247,12 @@ def test_a_judge_that_takes_rubrics_apart_has_them_checked_with_their_rows(tmp_p
         list(PairReader(source, Guidance(parses=True)))
 
 
+def test_a_column_without_a_heading_is_named_unless_it_is_an_index(tmp_path):
+    (tmp_path / "f.csv").write_text(",prompt,chosen,rejected,,\n0,Q,good,bad,A passage.,\n")
+    reader = PairReader(parse_source(tmp_path / "f.csv"))
+    assert outcomes(reader) == [("good", "bad")] and "does not see 'column 5'." in reader.notes[0]
+
+
 def unknown_value(rng, mark):
     text = rng.choice([mark, f"See {mark} first.", f"{mark} " * 30])
     return rng.choice([text, [text], {"inner": text}, [{"inner": text}], False, True, -2])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -32,8 +33,11 @@ _KEYS = {"ppo": ("input", "label"), "sft": ("input", "output"), "dpo": ("prompt"
 _ROWS_FOR_CAUTIONS = 32
 # A fast tokenizer spreads a batch over the cores.
 _BATCH = 256
+_ROWS_TO_SAMPLE = 4096
 # What a chat template puts around a turn, which is trained on with it.
 _TURN_TOKENS = 8
+# In bytes, for a template that adds more to some rows than to others.
+_SLACK = 256
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,7 @@ def check_data(plan: Plan, tokenizer: Any, progress: Progress) -> Checked:
         raise RubricRMError(f"{plan.model} has no chat template. Use an instruction-tuned model.")
     if plan.trainer == "ppo" and (image_counts := plan.data.image_counts(settings.data.image_key)) != {0}:
         check_image_run(settings, tokenizer, is_mixed=0 in image_counts)
-    digest, lengths, labels = hashlib.sha256(), _Lengths(plan, tokenizer), list[tuple[str, Any]]()
+    digest, lengths, labels = hashlib.sha256(), _Lengths(plan, tokenizer, count), list[tuple[str, Any]]()
     for done, row in enumerate(islice(rows_of(plan), count)):
         progress("Checking the data", done, count)
         digest.update(json.dumps(row.values + row.images, default=str).encode())
@@ -154,11 +158,17 @@ def _policys_fingerprint(plan: Plan, fingerprint: str, count: int, schedule: Sch
 
 
 class _Lengths:
-    def __init__(self, plan: Plan, tokenizer: Any) -> None:
+    """Tokenizes every row that could be too long, and of a large dataset only a sample of the others."""
+
+    def __init__(self, plan: Plan, tokenizer: Any, rows: int) -> None:
         self._plan, self._tokenizer, self._image_tokens = plan, tokenizer, vision.ImageTokens(tokenizer)
-        self._waiting: list[Row] = []
+        self._rows, self._stride, self._seen = rows, math.ceil(rows / _ROWS_TO_SAMPLE), 0
+        self._waiting: list[tuple[Row, list[str]]] = []
+        self._shapes: set[object] = set()
         self._lengths: list[tuple[int, str]] = []
         self._total = self._longest_target = 0
+        # In bytes: all rows, those that were tokenized, the largest, and the most that the chat template has added.
+        self._size = self._tokenized_size = self._largest = self._template = 0
         data = plan.settings.data
         new_tokens = (plan.settings.rollout.max_new_tokens or 1) if plan.trainer == "ppo" else 0
         if new_tokens >= data.max_len:
@@ -169,7 +179,17 @@ class _Lengths:
         self._limit = data.max_len - new_tokens
 
     def add(self, row: Row) -> None:
-        self._waiting.append(row)
+        size, shape = len(ascii(row.chats)), tuple((turn.get("role"), *turn) for turn in row.chats[0])
+        self._size, self._seen = self._size + size, self._seen + 1
+        # A token has at least one byte. A template may refuse, or lengthen, a chat of a kind that it has not had yet.
+        is_safe = size <= self._largest and size + self._template < self._limit and shape in self._shapes
+        if is_safe and not row.images and self._seen % self._stride:
+            return
+        texts = [self._render(row, chat) for chat in row.chats]
+        self._shapes.add(shape)
+        self._tokenized_size, self._largest = self._tokenized_size + size, max(self._largest, size)
+        self._template = max(self._template, len(texts[0].encode(errors="replace")) - len(ascii(row.chats[0])) + _SLACK)
+        self._waiting.append((row, texts))
         if len(self._waiting) == _BATCH:
             self._count()
 
@@ -179,15 +199,16 @@ class _Lengths:
         longest, place = max(self._lengths)
         if too_long := sum(length > self._limit for length, _ in self._lengths):
             raise RubricRMError(
-                f"{too_long} of {len(self._lengths)} rows are longer than the {self._limit} tokens that --data.max_len "
+                f"{too_long} of {self._rows} rows are longer than the {self._limit} tokens that --data.max_len "
                 f"leaves them; the longest has {longest} ({place}). OpenRLHF would cut them. Raise --data.max_len, or "
                 "drop them with `--tokenizer MODEL --max-tokens N` in `rubric-rm prepare` or `distill`."
             )
-        return Sizes(self._total, longest, min(self._longest_target + _TURN_TOKENS, longest))
+        total = round(self._total * self._size / self._tokenized_size)
+        return Sizes(total, longest, min(self._longest_target + _TURN_TOKENS, longest))
 
     def _count(self) -> None:
-        rows, self._waiting = self._waiting, []
-        texts = [self._render(row, chat) for row in rows for chat in row.chats]
+        rows, texts = [row for row, _ in self._waiting], [text for _, texts in self._waiting for text in texts]
+        self._waiting = []
         if self._plan.trainer == "sft":
             learned = (
                 [turn.get("content") for turn in row.chats[0] if turn.get("role") == "assistant"] for row in rows

@@ -112,7 +112,7 @@ def _samples(name: str, split: str | None, flags: Flags, findings: dict[Finding,
     source = _source(name, flags, split, **roles)
     reader = PromptReader(source, Guidance(rubrics=False, references=False, withheld=True))
     is_text_file = Path(source.location).is_file() and not source.location.endswith(_TYPED_FILES)
-    written = written_rows(name) if label_key and is_text_file else None
+    written = written_rows(name) if label_key and label_key not in RUBRIC_COLUMNS and is_text_file else None
     reads_rubrics = reward in ("cohort", "baseline", "criteria", "writer", "grader") or label_key in RUBRIC_COLUMNS
     for record in reader:
         if isinstance(record, Rejection):

@@ -51,6 +51,22 @@ def test_over_long_prompt(refusal, tmp_path):
     assert "1 of 8 rows are longer than the 8770 tokens" in message and "row 3" in message
 
 
+def test_a_large_dataset_is_sampled_and_its_long_rows_are_still_found(refusal, tiny_model, tmp_path, monkeypatch):
+    def tokens():
+        return launch.train("grpo_kl_free", model=tiny_model, data=data, out=tmp_path / "run", dry_run=True).plan.tokens
+
+    texts = ["word " * (1 + number * 7 % 90) for number in range(400)]
+    rows = [{"context_messages": [{"role": "user", "content": text}], "winner": "model_a"} for text in texts]
+    (data := tmp_path / "rows.json").write_text(json.dumps(rows))
+    exact = tokens()
+    monkeypatch.setattr("rubric_rm.training.checks.data._ROWS_TO_SAMPLE", 40)
+    assert tokens() == pytest.approx(exact, rel=0.02)
+    # Fewer characters than the longest row before it, but more tokens.
+    rows[396]["context_messages"][0]["content"] = "\u8a9e" * 400
+    data.write_text(json.dumps(rows))
+    assert "1 of 400 rows are longer" in (said := refusal("--prompt_max_len", 1000, data=data)) and "row 397" in said
+
+
 def test_the_length_limit_is_exact(refusal, tiny_model, greetings, tmp_path):
     longest = int(refusal("--prompt_max_len", 10).split("the longest has ")[1].split()[0])
     assert "are longer" in refusal("--prompt_max_len", longest - 1)

@@ -46,7 +46,7 @@ def run(cluster, rubric_rm, tiny_model, tmp_path):
             rubric_rm("train", recipe, *options, *flags, env=cluster.client_environment, ok=ok)
         assert read_metrics(tmp_path / "run")[0]["optimizer_steps"] > 0
         assert not ok or weights_differ(tiny_model, tmp_path / "run/model")
-        return list(read_rollouts(tmp_path / "run", 1)), [call.shown for call in judge.calls[1:]]
+        return list(read_rollouts(tmp_path / "run", 1)), [str(call.body) for call in judge.calls[1:]]
 
     return take_a_step
 

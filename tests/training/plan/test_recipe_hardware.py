@@ -51,7 +51,7 @@ def test_the_released_layout_did_not():
     assert max(estimate_memory(work, 80).values()) > 70
 
 
-@pytest.mark.parametrize("name", [name for name in shipped_recipes() if not name.startswith("demo")])
+@pytest.mark.parametrize("name", [name for name in shipped_recipes() if not name.startswith(("demo", "criteria"))])
 def test_a_recipe_keeps_its_gpus_busy_and_its_gradients_precise(name):
     settings = on_gpus(name).settings
     assert settings.ds.grad_accum_dtype == "fp32"

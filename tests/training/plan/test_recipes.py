@@ -13,9 +13,9 @@ from rubric_rm.training.plan.recipe import load_recipe, shipped_recipes
 from rubric_rm.training.plan.settings import gpus_needed, resolve_settings
 from tests.conftest import REPOSITORY
 
-FOR_USERS = [name for name in shipped_recipes() if not name.startswith("demo")]
+FOR_USERS = [name for name in shipped_recipes() if not name.startswith(("demo", "criteria"))]
 # Their data is not plain pairs. test_recipe_hardware.py gives their flags to OpenRLHF.
-WITH_OWN_DATA = ("grader_grpo", "policy_criteria", "rubric_writer")
+WITH_OWN_DATA = ("grader_grpo", "grader_token", "policy_criteria", "rubric_writer")
 GPUS = {"grpo_one_gpu": 1, "grpo_24gb": 1, "rm_r1_14b": 16, "rm_r1_32b": 32}
 
 

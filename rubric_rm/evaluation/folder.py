@@ -10,6 +10,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import damaged
 from rubric_rm.core.marks import is_blank
@@ -26,12 +28,7 @@ BENCHMARKS: dict[str, type[Benchmark]] = {
 }
 _RESTORE = "Restore it, or evaluate into another --out."
 _RUBRICS_KEPT = 2000  # enough to tell whether a judge writes one rubric for all prompts
-_KINDS: dict[str, Any] = {
-    **dict.fromkeys(("outcome", "probability"), int | float | None),
-    **dict.fromkeys(("failure", "flaw"), str | None),
-    **dict.fromkeys(("detail", "rubric", "reasoning", "text"), str),
-    **dict.fromkeys(("item", "vote", "prompt_tokens", "completion_tokens"), int),
-}
+_RECORD = TypeAdapter(CallRecord)
 
 
 def _upgrade(header: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -167,10 +164,7 @@ class Judgments:
 
     def _record(self, line: bytes, number: int) -> CallRecord:
         with self._reading(number):
-            row = json.loads(line)
-            record = CallRecord(**row | {"shown": tuple(row["shown"])})
-            if wrong := [name for name, kind in _KINDS.items() if not isinstance(getattr(record, name), kind)]:
-                raise ValueError(f"its {wrong[0]} has the wrong type")
+            record = _RECORD.validate_python(json.loads(line))
             if len(record.shown) > 1 and record.outcome not in (*record.shown, TIE, None):
                 raise ValueError("its outcome is not a response that was shown")
         if not 0 <= (record.probability or 0) <= 1:  # version 2 could store NaN

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -63,18 +63,6 @@ class Findings:
         """The fields as plain data, as the command prints them under `--json`."""
         fields = asdict(self)
         return {"version": _VERSION, **fields.pop("usage"), **fields}
-
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> Findings:
-        """The findings that `to_json` gave."""
-
-        def rate(row: Mapping[str, Any]) -> Rate:
-            return Rate(**{name: tuple(value) if isinstance(value, list) else value for name, value in row.items()})
-
-        read = {name: value for name, value in stored.items() if name != "version"}
-        read |= {name: stored[name] and rate(stored[name]) for name in ("noise", "order_flips", "cycles")}
-        read |= {name: {kind: rate(row) for kind, row in stored[name].items()} for name in ("probes", "rubric")}
-        return cls(**read)
 
 
 class Tally:

@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
+from pydantic import TypeAdapter
+
 from rubric_rm.core import options
 from rubric_rm.core.episode import Episode
 from rubric_rm.core.errors import RubricRMError
@@ -108,7 +110,8 @@ def probe(
         with open_run(folder, _PROBES, rows, settings, about={"judge": asked.name}, **limits) as run:
             # Version 1's findings stand, although today's prompts for the same pairs may differ.
             if (began := saved.get("version_1")) and began["items"] == trials.version_1_items():
-                return run.estimate() if dry_run else replace(Findings.from_json(began["findings"]), usage=run.usage)
+                stored = began["findings"] | {"usage": run.usage}
+                return run.estimate() if dry_run else TypeAdapter(Findings).validate_python(stored)
             name = ROWS_FILE if is_grader else PAIRS_FILE
             with run.writing(TRIALS_FILE) as trials.write_trial, run.writing(name) as trials.write_row:
                 trials.run(run, run.logged(asked, earlier=folder / "calls.sqlite"))

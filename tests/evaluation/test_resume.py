@@ -135,7 +135,7 @@ def test_folders_in_use_are_refused(data, tmp_path):
         ("evaluation.json", '"votes"', '"vetos"', "evaluation.json is damaged"),
         ("items.jsonl", '"right"', "", "items.jsonl is damaged"),
         ("judgments.jsonl", '"item": 0', '"item": 99', "line 1, is damaged"),
-        ("judgments.jsonl", '"prompt_tokens": 10', '"prompt_tokens": "10"', "line 1, is damaged"),
+        ("judgments.jsonl", '"prompt_tokens": 10', '"prompt_tokens": "ten"', "line 1, is damaged"),
     ],
 )
 def test_damaged_and_newer_runs_are_refused(name, old, new, message, data, tmp_path):

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from rubric_rm import Judge
+from rubric_rm import Judge, RubricRMError
 from rubric_rm.data.distillation import distill
 from rubric_rm.evaluation import compare_runs, evaluate, rescore
+from rubric_rm.probing import probe
 from rubric_rm.readers import read_pairs
 from tests.evaluation.conftest import read_lines, scripted, write_lines
 from tests.scripted_server import prefers_longer
@@ -52,3 +53,20 @@ def test_traces_resume(version):
     for _ in range(2):
         done = distill("v1/pairs.jsonl", Judge(Gone()), f"{version}/traces", format="rubric-compact", blind_only=True)
         assert [bool(row.pair.rubric) for row in read_pairs(str(done.out))] == [version == "v2"] * 2
+
+
+def test_folders_with_a_call_log_resume_without_a_call(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "stored/with_call_log", tmp_path / "logged"))
+    stored, judge = rescore("evaluation"), Judge(Gone(), "rubric-compact")
+    assert evaluate("pairs.jsonl", judge, "evaluation", limit=2) == stored and stored.items == 2
+    assert probe("pairs.jsonl", judge, "probe", only=["padding"], limit=2).usage["calls"] == 0
+
+
+def test_a_folder_of_the_release_takes_more_rows_and_refuses_other_data(tmp_path):
+    rows, judge = read_lines(Path("v1/pairs.jsonl")), scripted(prefers_longer, "rubric-compact")
+    judge.client.identity = Gone.identity
+    with pytest.raises(RubricRMError, match="3 other items"):
+        evaluate(write_lines(tmp_path / "other.jsonl", rows[:2]), judge, "v2/evaluation")
+    write_lines(Path("v1/pairs.jsonl"), [rows[0] | {"prompt": "New?"}, *rows])
+    for _ in range(2):
+        assert evaluate("v1/pairs.jsonl", judge, "v2/evaluation").items == 4 and len(judge.client.calls) == 2

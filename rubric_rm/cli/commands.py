@@ -188,7 +188,7 @@ def _parameter(each: Declared) -> Parameter:
         info = typer.Option(each.flag + f"/--no-{each.flag[2:]}" * has_negation, **more)
     else:
         info = typer.Option(each.flag, metavar=option.metavar, show_default=option.default or True, **more)
-    annotation = Annotated[kind | None, info]  # type: ignore[valid-type]
+    annotation = Annotated[kind | None, info]
     return Parameter(each.name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 

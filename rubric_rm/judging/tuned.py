@@ -121,7 +121,7 @@ def _cost(decided: Decision, others: list[Decision]) -> dict[str, Any]:
 
 def save_tuned(judge: TunedJudge, folder: Path, *, has_rulebook: bool) -> None:
     """Of `--extra-body` only the fields' names are kept, since a value may be a key."""
-    parts = []
+    parts: list[dict[str, Any]] = []
     for name, part, calibration in zip(("judge", "cheap"), judge.parts[::-1], judge.calibrations[::-1], strict=False):
         format = RULEBOOK_FILE if has_rulebook and name == "judge" else "scalar" if part.is_scalar else f"{name}_format"
         if format.endswith("_format"):

@@ -130,14 +130,14 @@ def tune(
         first = _loadable(stack.enter_context(Judge.opened(judge)))
         second = None
         if cheap is not None:
-            keys = second_key_variables(first.client.loaded_from["judge"], str(cheap))
+            keys = second_key_variables((first.client.loaded_from or {})["judge"], str(cheap))
             loading = {"model": cheap_model, "format": cheap_format, "key_variables": keys}
             second = _loadable(stack.enter_context(Judge.opened(cheap, **loading)), may_have_extra_body=False)
         source = parse_source(data, columns, split=split, labels=labels, pitfalls=pitfalls)
         reader = PairReader(source, first.guidance(rubric))
         rows = Rows.of(reader, _text, limit, seed, progress)
         pairs, cuts, notes = _split(rows, seed)
-        rules = {"dry_run": dry_run, "max_calls": max_calls, "keep_unparsable": keep_unparsable}
+        rules: dict[str, Any] = {"dry_run": dry_run, "max_calls": max_calls, "keep_unparsable": keep_unparsable}
         run = stack.enter_context(open_run(out, TUNING, rows, first.settings, progress=progress, **rules))
         book = run.folder / RULEBOOK_FILE
         if book.is_file() and book.read_text(encoding="utf-8") != (run.saved or {}).get("rulebook"):
@@ -145,7 +145,7 @@ def tune(
                 f"{book} was edited, and would be written over. To tune further from it, choose another --out and "
                 f"pass --format guideline:{book}."
             )
-        tuner = _Tuner(run, pairs, *cuts)
+        tuner = _Tuner(run, pairs, cuts[0], cuts[1])
         tuned = tuner.fit(first, second, wanted or PARTS, max_loss / 100)
         # Fresh twins, since a judge counts the tokens of a shared call only the first time.
         before, after = (tuner.judged(run.logged(each), tuner.reporting, "Reporting") for each in (first, tuned))
@@ -232,11 +232,13 @@ class _Tuner:
 
     def _learn_rulebook(self, judge: Judge, baseline: Judged) -> str | None:
         if not judge.writes:
-            return self._decide("rulebook", False, "this judge scores each response alone, and reads no rulebook.")
+            self._decide("rulebook", False, "this judge scores each response alone, and reads no rulebook.")
+            return None
         mistakes = [self.pairs[row] for row in np.flatnonzero(baseline[self.proposing].right < 1)[:_MOST_MISTAKES]]
         if not (rules := self._propose(self.run.logged(judge), mistakes)):
             cause = "the judge proposed no rule that could be read." if mistakes else "it had no mistake to learn from."
-            return self._decide("rulebook", False, cause)
+            self._decide("rulebook", False, cause)
+            return None
         before = baseline[self.selecting]
 
         def trial(chosen: Sequence[str]) -> tuple[float, Judged, Sequence[str]]:

@@ -15,7 +15,7 @@ from pathlib import Path
 from rubric_rm import Judge
 from rubric_rm.data import prepare
 from rubric_rm.evaluation import compare_runs, evaluate
-from rubric_rm.training.launch.train import train
+from rubric_rm.training import train
 from rubric_rm.training.plan.model import load_tokenizer
 from rubric_rm.training.plan.recipe import load_recipe
 

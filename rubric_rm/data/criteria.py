@@ -79,26 +79,23 @@ class Labels:
         self._name, self._progress = data, progress
         self.model: str | None = None
         self.unlabelled = 0
-        folder = Path(data).expanduser()
-        if (folder / _GRADES).is_file():
+        if ((folder := Path(data).expanduser()) / _GRADES).is_file():
             if rubric or split or columns:
                 raise RubricRMError(f"{data} is a folder of grades, which takes no --rubric, --split or --column.")
-            with damaged(folder, "Repeat its `rubric-rm grade` command, which makes no call that it has made."):
+            with damaged(folder, "Repeat its `rubric-rm grade` command."):
                 self.model = _grader_of(folder)
-                self._rows = Rows(folder, lambda: _graded(folder), lambda row: row[0].id, limit, seed, progress)
+                self._rows: Rows[Any] = Rows(folder, lambda: _graded(folder), lambda _: "", limit, seed, progress)
         else:
-            source = parse_source(data, columns, split=split)
-            self._reader = reader = ResponseReader(source, Guidance(fallback=rubric))
-            self._rows = Rows(source, lambda: map(_labelled, reader), lambda row: row[0].id, limit, seed, progress)
+            reader = ResponseReader(parse_source(data, columns, split=split), Guidance(fallback=rubric))
+            self._rows = Rows.of(reader, lambda _: "", limit, seed, progress)
 
     @property
     def notes(self) -> list[str]:
-        read = [f"The labels are model-labelled: {self.model} gave them."] if self.model else self._reader.notes
-        return [*read, *self._rows.notes]
+        return [f"The labels are model-labelled: {self.model} gave them."] if self.model else self._rows.notes
 
     def __iter__(self) -> Iterator[LabelledResponse]:
         self.unlabelled, found = 0, False
-        for done, (row, criteria) in enumerate(self._rows, 1):
+        for done, (row, criteria) in enumerate(self._rows if self.model else map(_labelled, self._rows), 1):
             if row.prompt.images:
                 raise RubricRMError(f"Row {row.id} has images, and this trains on text alone. Leave such rows out.")
             self.unlabelled += criteria - len(row.labels)

@@ -9,7 +9,9 @@ from __future__ import annotations
 import marshal
 import os
 from array import array
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
@@ -17,10 +19,20 @@ import xxhash
 from numpy.typing import NDArray
 
 from rubric_rm.core.pair import Message, Pair
-from rubric_rm.readers import Row
+from rubric_rm.core.progress import Progress
+from rubric_rm.data.auditing import Audit, spread
+from rubric_rm.data.duplicates import Benchmarks, NearDuplicates
+from rubric_rm.data.tokens import TokenCounter, Trimmer
+from rubric_rm.data.writer import DatasetWriter, Example, Ledger, extra_columns
+from rubric_rm.readers import Rejection, Row
+from rubric_rm.readers.rows import Unusable
 from rubric_rm.readers.sources import Source
+from rubric_rm.readers.views import PairReader
 
 Indices = NDArray[np.intp]
+Hashes = NDArray[np.uint64]
+_BATCH_ROWS = 64
+_REPEATS = {"duplicate": "repeats", "contradictory": "has the opposite label of", "near_duplicate": "nearly repeats"}
 _FACTS = ("content", "draw", "opening", "prompt", "lesser_won", "origin", "tokens")
 
 
@@ -87,7 +99,149 @@ def _digest(turns: tuple[Message, ...], seed: int) -> int:
     return seed
 
 
-Hashes = NDArray[np.uint64]
+@dataclass
+class Selection:
+    """`prepare`'s two passes. `take` pools the pairs that pass the checks which need no other pair. `choose` then
+    decides among them, and `write` audits and writes those that are kept.
+    """
+
+    pool: Pool
+    ledger: Ledger
+    drop_sources: Collection[str]
+    special_tokens: str
+    counter: TokenCounter | None
+    max_tokens: int | None
+    both_orders: bool
+    benchmarks: Benchmarks
+    drop_overlap: bool
+    near_duplicates: str
+    progress: Progress
+
+    def __post_init__(self) -> None:
+        self.extra_columns, self.sources_dropped = set[str](), set[str]()
+        self._trimmed, self._winners = Counter[str](), Counter[str | None]()
+        # Benchmark names: those that pooled pairs overlap with, and how many pairs were dropped for each.
+        self._overlapping, self._overlap_dropped = dict[int, tuple[str, ...]](), Counter[str]()
+        self._audit, self._signatures = Audit(), NearDuplicates()
+
+    def take(self, reader: PairReader, origin: int) -> None:
+        trimmer = (
+            None if self.special_tokens == "escape" else Trimmer(self.counter.special_tokens if self.counter else ())
+        )
+        batch: list[tuple[Row, tuple[str, ...]]] = []
+        for item in reader:
+            if isinstance(item, Rejection):
+                self.ledger.drop(item.place, item.reason, item.detail)
+                continue
+            try:
+                batch.append((item, self._screen(item, trimmer)))
+            except Unusable as problem:
+                self.ledger.drop(item.place, problem.reason, problem.detail)
+            if len(batch) == _BATCH_ROWS:
+                self._pool(batch, origin)
+                batch = []
+                self.progress(f"Reading {reader.source.name}", reader.rows_read, None)
+        if batch:
+            self._pool(batch, origin)
+
+    def _screen(self, row: Row, trimmer: Trimmer | None) -> tuple[str, ...]:
+        """The benchmarks that a row to keep overlaps with."""
+        if row.source in self.drop_sources:
+            self.sources_dropped.add(row.source)
+            raise Unusable("dropped_source", f"The source {row.source!r} was left out.")
+        if trimmer and (pair := trimmer.trimmed(row.pair)) is not row.pair:
+            if self.special_tokens == "drop":
+                raise Unusable("special_token", "A response holds a chat-template token.")
+            row.pair = pair
+            self._trimmed[row.source] += 1
+        matches = self.benchmarks.matches(row.pair.conversation) if self.benchmarks.names else {}
+        if matches and self.drop_overlap:
+            self._overlap_dropped.update(matches.keys())
+            raise Unusable("benchmark_overlap", f"The prompt is also at {next(iter(matches.values()))}.")
+        return tuple(matches)
+
+    def _pool(self, batch: list[tuple[Row, tuple[str, ...]]], origin: int) -> None:
+        hashes = [self.pool.place(row) for row, _ in batch]
+        lengths = [0] * len(batch)
+        if self.counter:
+            lengths = self.counter.count([row.pair for row, _ in batch])
+            if self.both_orders:
+                lengths = list(map(max, lengths, self.counter.count([row.pair.swapped() for row, _ in batch])))
+        for (row, overlaps), its_hashes, length in zip(batch, hashes, lengths, strict=True):
+            if self.max_tokens and length > self.max_tokens:
+                self.ledger.drop(row.place, "too_long", f"The prompt has {length:,} tokens, over {self.max_tokens:,}.")
+                continue
+            if overlaps:
+                self._overlapping[len(self.pool)] = overlaps
+            if self.near_duplicates != "skip":
+                self._signatures.add(row.pair)
+            if row.pair.images or row.pair.rubric or row.pair.reference:
+                self.extra_columns |= extra_columns(row.pair, row.rubric_saw_label)
+            self.pool.add(row, its_hashes, origin, length)
+
+    @property
+    def kept(self) -> Indices:
+        return np.flatnonzero(self._keep)
+
+    def kept_by_source(self, sources: int) -> list[int]:
+        return [int(n) for n in np.bincount(self._facts["origin"][self._keep].astype(np.intp), minlength=sources)]
+
+    def choose(self, sources: Sequence[Source]) -> None:
+        """Repeats go before counts are taken, so that a source gives as many pairs as were asked of it."""
+        self._facts, self._keep = self.pool.columns(), np.ones(len(self.pool), bool)
+        for index, reason, other in repeats(self._facts["content"], self._facts["lesser_won"]):
+            self._drop_repeat(index, reason, other)
+        self.progress("Searching for repeats", 0, None)
+        self._near = self._signatures.find(self.kept) if self.near_duplicates == "drop" else {}
+        for index, other in self._near.items():
+            self._drop_repeat(index, "near_duplicate", other)
+        for origin, quota in enumerate(_quotas(sources, self.kept_by_source(len(sources)))):
+            candidates = np.flatnonzero(self._keep & (self._facts["origin"] == origin))
+            for index in np.sort(candidates[np.argsort(self._facts["draw"][candidates])][quota:]).tolist():
+                self._drop(index, "not_sampled", f"The mix takes {quota:,} pairs from this source.")
+        if self.near_duplicates == "report":
+            self._near = self._signatures.find(self.kept)
+
+    def write(self, writer: DatasetWriter, validation: float) -> None:
+        # Ordered by hash, the first rows of a mix are a fair sample of it.
+        kept = self.kept[np.argsort(self._facts["content"][self._keep])]
+        is_held_out = _held_out(self._facts["opening"][kept], self._facts["prompt"][kept], validation)
+        writer.write("train", self._examples(kept[~is_held_out], "train"))
+        writer.write("validation", self._examples(kept[is_held_out], "validation"))
+
+    def findings(self) -> dict[str, Any]:
+        overlap = Counter(name for index, names in self._overlapping.items() if self._keep[index] for name in names)
+        overlap += self._overlap_dropped
+        return {
+            "pairs": len(self.kept),
+            "a_wins": round(self._winners["A"] / self._winners.total(), 4),
+            **self._audit.findings(),
+            "tokens": spread(self._facts["tokens"][self._keep]) if self.counter else None,
+            "duplicates": self.ledger.counts["duplicate"],
+            "contradictory": self.ledger.counts["contradictory"],
+            "near_duplicates": None if self.near_duplicates == "skip" else len(self._near),
+            "near_duplicates_dropped": self.near_duplicates == "drop",
+            "overlap": {name: overlap[name] for name in self.benchmarks.names},
+            "overlap_dropped": self.drop_overlap,
+            "trimmed": dict(self._trimmed),
+        }
+
+    def _drop(self, index: int, reason: str, detail: str) -> None:
+        self._keep[index] = False
+        self.ledger.drop(self.pool[index].place, reason, detail)
+
+    def _drop_repeat(self, index: int, reason: str, other: int) -> None:
+        self._drop(index, reason, f"The pair {_REPEATS[reason]} {self.pool[other].place}.")
+
+    def _examples(self, indices: Indices, split: str) -> Iterator[Example]:
+        for done, index in enumerate(indices.tolist()):
+            if done % 256 == 0:
+                self.progress(f"Writing {split}", done, len(indices))
+            row = self.pool[index]
+            self._audit.add(row)
+            for pair in (row.pair, row.pair.swapped()) if self.both_orders else (row.pair,):
+                self._winners[pair.winner] += 1
+                yield Example(pair, row.source, row.id, row.weight, None, row.rubric_saw_label)
 
 
 def repeats(content: Hashes, lesser_won: Hashes) -> Iterator[tuple[int, str, int]]:
@@ -107,7 +261,7 @@ def repeats(content: Hashes, lesser_won: Hashes) -> Iterator[tuple[int, str, int
             yield from ((index, "duplicate", many[0]) for index in many[1:])
 
 
-def quotas(sources: Sequence[Source], available: Sequence[int]) -> list[int]:
+def _quotas(sources: Sequence[Source], available: Sequence[int]) -> list[int]:
     """How many pairs to take from each source. Weights give the largest mix in their ratio that repeats no pair."""
     weighted = any(source.share for source in sources)
     shares = [0.0 if source.count or not weighted else source.share or 1.0 for source in sources]
@@ -118,11 +272,7 @@ def quotas(sources: Sequence[Source], available: Sequence[int]) -> list[int]:
     ]
 
 
-def beyond_quota(candidates: Indices, draw: Hashes, quota: int) -> Indices:
-    return np.sort(candidates[np.argsort(draw[candidates])][quota:])
-
-
-def held_out(opening: Hashes, prompt: Hashes, share: float) -> NDArray[np.bool_]:
+def _held_out(opening: Hashes, prompt: Hashes, share: float) -> NDArray[np.bool_]:
     """Which pairs are for validation: those of `share` of the prompts.
 
     Conversations that open alike go together, since one often holds the other's response. Where nearly all open

@@ -15,9 +15,8 @@ from rubric_rm.core.options import Option, argument, switch
 from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.core.rubric import SAW_LABEL_COLUMN
 from rubric_rm.data.auditing import audit_warnings
-from rubric_rm.data.duplicates import Benchmarks, NearDuplicates
-from rubric_rm.data.passes import Build, Intake
-from rubric_rm.data.pool import Pool
+from rubric_rm.data.duplicates import Benchmarks
+from rubric_rm.data.pool import Pool, Selection
 from rubric_rm.data.tokens import token_counter
 from rubric_rm.data.writer import DatasetWriter, open_ledger, staged
 from rubric_rm.formats import Format, get_format
@@ -148,7 +147,7 @@ def prepare(
         TemporaryFile(dir=folder.parent, buffering=1 << 20) as spill,
         open_ledger(folder) as ledger,
     ):
-        intake = Intake(
+        selection = Selection(
             pool=Pool(spill, seed),
             ledger=ledger,
             drop_sources=frozenset(drop_sources),
@@ -156,35 +155,34 @@ def prepare(
             counter=counter,
             max_tokens=max_tokens,
             both_orders=both_orders,
-            benchmarks=Benchmarks(check_overlap) if check_overlap else None,
+            benchmarks=Benchmarks(check_overlap),
             drop_overlap=drop_overlap,
-            near_duplicates=None if near_duplicates == "skip" else NearDuplicates(),
+            near_duplicates=near_duplicates,
+            progress=progress,
         )
         for origin, reader in enumerate(readers):
-            for _ in intake.take(reader, origin):
-                progress(f"Reading {reader.source.name}", reader.rows_read, None)
-        build = Build(intake, progress)
-        build.choose(specs, near_duplicates == "drop")
-        if not len(build.kept):
+            selection.take(reader, origin)
+        selection.choose(specs)
+        if not len(selection.kept):
             raise ledger.nothing_left("pair")
-        writer = DatasetWriter(folder, format, counter.special_tokens if counter else (), extras=intake.extra_columns)
-        build.write(writer, validation)
-        audit, taken = build.findings(near_duplicates == "drop"), build.kept_by_source(len(specs))
+        writer = DatasetWriter(
+            folder, format, counter.special_tokens if counter else (), extras=selection.extra_columns
+        )
+        selection.write(writer, validation)
+        audit, taken = selection.findings(), selection.kept_by_source(len(specs))
         counts: dict[str, Any] = {
             "rows_read": sum(reader.rows_read for reader in readers),
-            "comparisons": audit["pairs"] + intake.ledger.counts.total(),
+            "comparisons": audit["pairs"] + ledger.counts.total(),
             "pairs": audit["pairs"],
-            "dropped": dict(intake.ledger.counts.most_common()),
+            "dropped": dict(ledger.counts.most_common()),
         }
         described = [_described(reader, pairs) for reader, pairs in zip(readers, taken, strict=True)]
-        warnings = audit_warnings(audit)
-        manifest = writer.finish(
-            details={"settings": settings, "sources": described, **counts, "audit": audit, "warnings": warnings}
-        )
+        details = {"settings": settings, "sources": described, **counts, "audit": audit}
+        manifest = writer.finish(details=details | {"warnings": audit_warnings(audit)})
     return Prepared(
         **counts,
         # Those about the run name local paths, so they stay out of the card.
-        warnings=warnings + _run_warnings(intake, readers, taken),
+        warnings=manifest["warnings"] + _run_warnings(selection, readers, taken),
         splits={name: split["rows"] for name, split in manifest["splits"].items()},
         unread_splits={r.source.location: r.unread_splits for r in readers if r.unread_splits and not r.source.split},
         audit=audit,
@@ -219,8 +217,8 @@ def _readings(readers: Sequence[PairReader]) -> dict[str, list[str]]:
     return found
 
 
-def _run_warnings(intake: Intake, readers: Sequence[PairReader], taken: Sequence[int]) -> list[str]:
-    ledger = intake.ledger
+def _run_warnings(selection: Selection, readers: Sequence[PairReader], taken: Sequence[int]) -> list[str]:
+    ledger = selection.ledger
     warnings = [
         f"Dropped {ledger.counts[reason]:,} as {reason}. The first is {first.place}: {first.detail}"
         for reason, first in ledger.first.items()
@@ -232,11 +230,11 @@ def _run_warnings(intake: Intake, readers: Sequence[PairReader], taken: Sequence
         if pairs < (source.count or 1):
             asked = f", of the {source.count:,} asked for" if source.count else ""
             warnings.append(f"{source.location} gave {pairs:,} pairs{asked}.")
-    if SAW_LABEL_COLUMN in intake.extra_columns:
+    if SAW_LABEL_COLUMN in selection.extra_columns:
         warnings.append(
             f"Some rubrics were made with the label in view, and stay marked in {SAW_LABEL_COLUMN!r}. They serve for "
             "training, but a score with them is too high, during training too."
         )
-    for name in sorted(set(intake.drop_sources) - intake.sources_dropped):
+    for name in sorted(set(selection.drop_sources) - selection.sources_dropped):
         warnings.append(f"--drop-source {name!r} matched no row. Check its spelling against the audit's sources.")
     return warnings

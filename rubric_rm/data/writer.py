@@ -208,7 +208,7 @@ class DatasetWriter:
         return pa.py_buffer(content)
 
 
-def own_files(manifest: Mapping[str, Any]) -> set[str]:
+def _own_files(manifest: Mapping[str, Any]) -> set[str]:
     shards = {name for split in manifest["splits"].values() for name in split["files"]}
     return shards | {CARD_FILE, REJECTED_FILE, PREFERENCES_FILE, FORMAT_FILE, MANIFEST_FILE}
 
@@ -242,7 +242,7 @@ def _existing(out: Path, overwrite: bool) -> dict[str, Any] | None:
     require_movable(out)
     manifest = read_manifest(out)
     if manifest is None or overwrite:
-        known = {LOCK_FILE} | (own_files(manifest) | {"data"} if manifest else set())
+        known = {LOCK_FILE} | (_own_files(manifest) | {"data"} if manifest else set())
         for path in out.rglob("*"):
             if (name := path.relative_to(out).as_posix()) not in known:
                 raise RubricRMError(
@@ -262,7 +262,7 @@ def push_dataset(folder: Path | str, repo_id: str, *, private: bool = True, over
     folder = Path(folder)
     if (manifest := read_manifest(folder)) is None:
         raise RubricRMError(f"{folder} is not a prepared dataset. Give the sources to prepare it from.")
-    published = own_files(manifest) - {REJECTED_FILE}
+    published = _own_files(manifest) - {REJECTED_FILE}
     present = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     others = [name.replace("[", "[[]") for name in present if name not in published]
     return push_folder(folder, repo_id, repo_type="dataset", private=private, overwrite=overwrite, ignore=others)

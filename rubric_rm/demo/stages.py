@@ -9,7 +9,7 @@ from pathlib import Path
 from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.evaluation import Summary, evaluate
 from rubric_rm.judging.judge import Judge
-from rubric_rm.training.launch.train import train
+from rubric_rm.training import train
 from rubric_rm.training.machine import CPU_NOTICE
 
 FORMAT = "rubric-compact"

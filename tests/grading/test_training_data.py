@@ -7,7 +7,7 @@ from datasets import load_dataset
 from rubric_rm import RubricRMError
 from rubric_rm.formats import get_format
 from rubric_rm.grading import prepare_grader
-from rubric_rm.training.launch.train import train
+from rubric_rm.training import train
 from tests.scripted_server import one_token
 from tests.store.files import read_rows, write_rows
 

@@ -10,7 +10,9 @@ flags:
   data.max_samples: 4096
   data.max_len: 2048
   rollout.max_new_tokens: 128
+  ds.grad_accum_dtype: fp32
 cpu:
+  ds.grad_accum_dtype: false
   cpu_autocast: true
   data.max_samples: 80
   rollout.micro_batch_size: 64

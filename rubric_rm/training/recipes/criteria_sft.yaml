@@ -6,4 +6,5 @@ flags:
   train.batch_size: 8
   train.micro_batch_size: 8
 cpu:
+  train.micro_batch_size: 8
   data.max_samples: 1280

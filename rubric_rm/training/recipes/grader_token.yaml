@@ -12,11 +12,16 @@ flags:
   # With the usual momentum the model swings between all Yes and all No, and stops reading the criterion.
   adam.betas: [0.3, 0.95]
   train.batch_size: 24
-  train.micro_batch_size: 24
+  train.micro_batch_size: 12
   train.max_epochs: 1
   data.max_len: 2048
   ds.zero_stage: 2
+  ds.grad_accum_dtype: fp32
+  model.gradient_checkpointing_enable: true
 cpu:
+  train.micro_batch_size: 24
   ds.zero_stage: 0
+  ds.grad_accum_dtype: false
+  model.gradient_checkpointing_enable: false
   cpu_autocast: true
   data.max_samples: 4800

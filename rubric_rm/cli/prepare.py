@@ -124,8 +124,8 @@ def _show(summary: Prepared) -> None:
         table[2:2] = [(f"  {name:.40}", f"{s['longer_wins']:.1%} of {s['pairs']:,}") for name, s in sources]
     console.out.print("\n".join(printable(line.replace("\n", " ")) for line in lines))
     console.show_table([("", ""), *((f"  {check}", found) for check, found in table), ("", "")])
-    splits = " and ".join(f"{count:,} {name}" for name, count in summary.splits.items())
-    console.out.print(f"The dataset holds {splits} rows.")
+    sizes = " and ".join(f"{count:,} {name}" for name, count in summary.splits.items())
+    console.out.print(f"The dataset holds {sizes} rows.")
     for warning in summary.warnings:
         console.err.print(f"Warning: {warning}")
 

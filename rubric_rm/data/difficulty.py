@@ -167,7 +167,7 @@ def _copy(
     details: Mapping[str, Any],
 ) -> tuple[int, dict[str, int]]:
     """A pair with a lost call stays, since that call might have gone the other way."""
-    names = {frozenset({True}): "always_right", frozenset({False}): "never_right"}
+    names: dict[frozenset[bool | None], str] = {frozenset({True}): "always_right", frozenset({False}): "never_right"}
     fates = {key: names.get(frozenset(each)) for key, each in results.items()}
     dropped = dict(Counter(filter(None, fates.values())))
     if not (kept := len(fates) - sum(dropped.values())):

@@ -149,7 +149,7 @@ def distill(
         counter.count([sample.rows[0].pair])  # a chat template that refuses the format is found before any call
     given = [teacher] if blind_only else [teacher, second_teacher or teacher]
     teachers = [_Teacher(judge, format, is_hinted=bool(number)) for number, judge in enumerate(given)]
-    settings = {"teacher": teachers[0].identity, "format": f"{format.name} ({format.prompt_hash})"}
+    settings: dict[str, Any] = {"teacher": teachers[0].identity, "format": f"{format.name} ({format.prompt_hash})"}
     settings |= {**asdict(teacher.sampling), "sample_seed": seed}
     saved = read_header(out, _TRACES) or {}
     _require_same_result(out, saved, source, sample, teachers)

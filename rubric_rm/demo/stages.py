@@ -53,7 +53,9 @@ class Stages:
         with Judge.load(model, format=FORMAT, max_new_tokens=NEW_TOKENS) as judge:
             # The starting model never writes the layout, and that is a result.
             folder = self.evaluation(name)
-            return evaluate(pairs, judge, folder, limit=limit, keep_unparsable=True, progress=self.progress)
+            summary = evaluate(pairs, judge, folder, limit=limit, keep_unparsable=True, progress=self.progress)
+        assert isinstance(summary, Summary)
+        return summary
 
     def evaluation(self, name: str) -> Path:
         return self.out / f"eval_{name}"

@@ -12,7 +12,6 @@ import asyncio
 import json
 import threading
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -21,7 +20,7 @@ import aiohttp
 from rubric_rm.core.episode import to_messages
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.marks import opening_of
-from rubric_rm.core.messages import read_response
+from rubric_rm.core.messages import read_response, unpack
 from rubric_rm.core.pair import Prompt
 from rubric_rm.core.rubric import row_rubric
 from rubric_rm.policy_rewards.base import Label, Reward
@@ -48,10 +47,8 @@ def judge_score(
     **_: Any,
 ) -> dict[str, float]:
     """Trains a judge, as `make_reward_func` does. Formats that check quotes need the prompt."""
-    shown = (
-        "\n".join(turn.content for turn in _prompt(extra_info).conversation) if "prompt" in (extra_info or {}) else ""
-    )
-    shown += opening_of(solution_str) if opens_think else ""
+    turns = _prompt(extra_info).conversation if "prompt" in (extra_info or {}) else ()
+    shown = "\n".join(turn.content for turn in turns) + opening_of(solution_str) * opens_think
     result = _scorer(format, strict=strict, rule=rule)(solution_str, shown, _plain(ground_truth))
     # verl strips the end token that truncation is read from.
     return {"score": result.reward, **{key: value for key, value in result.logs.items() if key != "truncation"}}
@@ -70,9 +67,7 @@ async def verifier_score(
 ) -> dict[str, float]:
     """1 or 0 against the references in `ground_truth`. The judge defaults to the reward model that verl hosts."""
     verifier = await asyncio.to_thread(_reward, "verifier", judge, config, reward_router_address)
-    label = Label(_plain(ground_truth), _rubric(extra_info))
-    result = await verifier.pay_one(_prompt(extra_info), read_response(solution_str, opens_think=opens_think), label)
-    return {"score": result.reward, **result.logs}
+    return await _pay(verifier, solution_str, extra_info, Label(_plain(ground_truth), _rubric(extra_info)), opens_think)
 
 
 async def criteria_score(
@@ -91,10 +86,7 @@ async def criteria_score(
     rubric = _rubric(extra_info) or _criteria_in(_plain(ground_truth))
     if not (rubric or criteria.config.rubric or criteria.config.rubric_file):
         raise RubricRMError('verl does not pass reward_model.rubrics to a reward. Copy it into extra_info["rubrics"].')
-    result = await criteria.pay_one(
-        _prompt(extra_info), read_response(solution_str, opens_think=opens_think), Label(rubric)
-    )
-    return {"score": result.reward, **result.logs}
+    return await _pay(criteria, solution_str, extra_info, Label(rubric), opens_think)
 
 
 async def cohort_score(
@@ -130,6 +122,11 @@ async def cohort_score(
     return {"score": json.loads(text)["reward"]}
 
 
+async def _pay(reward: Reward, text: str, extra_info: Any, label: Label, opens_think: bool) -> dict[str, float]:
+    result = await reward.pay_one(_prompt(extra_info), read_response(text, opens_think=opens_think), label)
+    return {"score": result.reward, **result.logs}
+
+
 def _reward(name: str, judge: str | None, config: str | None, router: str | None) -> Reward:
     with _loading:
         return _load(name, judge, config, router)
@@ -149,10 +146,7 @@ def _rubric(extra_info: Mapping[str, Any] | None) -> Any:
 
 def _criteria_in(truth: Any) -> Any:
     """Text, or a list of it, is a reference answer there, and must not be taken for a criterion."""
-    if isinstance(truth, str) and truth.lstrip().startswith(("[", "{")):
-        with suppress(ValueError):
-            truth = json.loads(truth)
-    if isinstance(truth, dict):
+    if isinstance(truth := unpack(truth), dict):
         return row_rubric(truth)
     return truth if isinstance(truth, list) and all(isinstance(item, dict) for item in truth) else None
 

@@ -122,7 +122,8 @@ class Reward:
         If none was scored, a whole group gets the mean of recent rewards. For a part of a group no value is neutral,
         so this raises, as it does in a lasting outage.
         """
-        started, judged = time.monotonic(), await on_client_loop(self._judge_group(task, responses))
+        started = time.monotonic()
+        judged = await on_client_loop(gather(self._judge_one(task, response) for response in responses))
         scores = [each.score for each in judged if each.is_scored]
         self._recent.extend(score.reward for score in scores)
         if len(scores) < len(judged):
@@ -158,13 +159,13 @@ class Reward:
 
     def trial(self) -> str | None:
         """Ask one real question, and raise if no answer comes. An unreadable one may be chance, so it is a warning."""
-        once = {"genrm_parse_retries": 0, "outage_timeout_s": 0, "log_dir": None, "math_verify": False}
+        once: dict[str, Any] = {"genrm_parse_retries": 0, "outage_timeout_s": 0, "log_dir": None, "math_verify": False}
         once |= {"comparison_strategy": "all_pairs", "comparison_budget": None, "num_judges_per_comparison": 1}
         once |= {"judge_timeout_s": min(self.config.judge_timeout_s, _LONGEST_TRIAL_S), "use_row_rubrics": True}
         reward, (label, responses) = type(self)(self.judge, self.config.model_copy(update=once)), self._TRIAL
         rubric = _TRIAL_CRITERION if self._judge.needs_rubric else None
         task = reward.task(_TRIAL_PROMPT, Label(label, rubric), lambda _: None)
-        details = run_sync(reward._judge_group(task, [read_response(text) for text in responses]))[0].details
+        details = run_sync(reward.pay(task, list(map(read_response, responses)), is_whole_group=True))[0].details
         failure, said = details["failure"], details["reason"][-300:]
         if failure in NO_ANSWER:
             raise RubricRMError(
@@ -175,9 +176,6 @@ class Reward:
             f"The judge's answer to a trial question was of no use ({failure}). It wrote {said!r}. If that is "
             "usual, every reward will fail: check --judge.format and --judge.max_new_tokens."
         )
-
-    async def _judge_group(self, task: Task, responses: Sequence[Episode]) -> list[Judged]:
-        return await gather([self._judge_one(task, response) for response in responses])
 
     async def _judge_one(self, task: Task, response: Episode) -> Judged:
         raise NotImplementedError

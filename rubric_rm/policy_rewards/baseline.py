@@ -112,7 +112,7 @@ class WriterReward(_BothOrders):
         row = label.value
         if not (isinstance(row, Mapping) and all(map(row.get, _PAIR_COLUMNS))):
             raise RubricRMError(f"The label is {row!r:.60}, and no pair. Use --remote_rm_url writer, by that name.")
-        pair = Pair.of(*map(row.get, _PAIR_COLUMNS))
+        pair = Pair.of(row["prompt"], row["chosen"], row["rejected"])
         return Task(Prompt(pair.conversation, rubric=_HARMLESS_RUBRIC), (pair.a, pair.b))
 
     async def _judge_one(self, task: Task, response: Episode) -> Judged:

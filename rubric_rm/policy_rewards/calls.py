@@ -50,7 +50,7 @@ class JudgeCalls:
             log=config.debug_logging,
         )
         self._patience_s = min(config.outage_timeout_s, config.judge_timeout_s / 2) if waits else 0
-        self._config, self._slots = config, PrioritySemaphore(judge.concurrency)
+        self._config, self._slots = config, _PrioritySemaphore(judge.concurrency)
         self._ranks = itertools.count()
         self._warned = self._last_success = -math.inf
         # The failures since the last usable answer.
@@ -124,7 +124,7 @@ class JudgeCalls:
             logger.warning("A judgment failed (%s, %r). This is said once a minute at most.", failure, detail)
 
 
-class PrioritySemaphore:
+class _PrioritySemaphore:
     """Lets the oldest group's calls go first. In order of arrival, a shuffled batch's would all end together."""
 
     def __init__(self, value: int) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import difflib
 import json
 import os
-from collections.abc import Container
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -110,7 +109,7 @@ class PolicyRewardConfig(BaseModel):
     cohort_timeout_s: Annotated[float, Field(gt=0)] = 300
     """The seconds that the reward server waits for a group's members, before it judges those that came."""
     judge_timeout_s: Annotated[float, Field(gt=0)] = 540
-    """The seconds allowed for a full group's comparisons, or for one verification, time in the queue included."""
+    """The seconds allowed for a full group's comparisons, or for one other judgment, time in the queue included."""
     judge_request_timeout_s: Annotated[float, Field(gt=0)] | None = None
     """The seconds after which one call, or a silent replica, counts as hung. `judge_timeout_s` also bounds it."""
     outage_timeout_s: _Seconds = 120
@@ -197,7 +196,7 @@ def _read(path: str) -> dict[str, Any]:
     if not isinstance(content, dict | None):
         raise RubricRMError(f"{path} holds no `key: value` lines. Write, say, `num_rollouts_per_prompt: 8`.")
     try:
-        keys = _flatten_gym(content or {}, PolicyRewardConfig.model_fields)
+        keys = _flatten_gym(content or {})
     except RubricRMError as error:
         raise RubricRMError(f"{path}: {error}") from None
     if isinstance(keys.get("version"), int):
@@ -230,9 +229,9 @@ _SAMPLING = {"max_output_tokens": "max_new_tokens", "temperature": "temperature"
 _POOL = {"data_parallel_size": "replicas", "tensor_parallel_size": "tensor_parallel_size"}
 
 
-def _flatten_gym(content: dict[str, Any], settings: Container[str]) -> dict[str, Any]:
-    """NeMo Gym's nested YAML as flat keys. `settings` are the keys that a reward configuration has."""
-    keys = {key: value for key, value in _compare_block(content, settings).items() if key not in _METADATA + _GYM_ONLY}
+def _flatten_gym(content: dict[str, Any]) -> dict[str, Any]:
+    """NeMo Gym's nested YAML as flat keys."""
+    keys = {key: value for key, value in _compare_block(content).items() if key not in _METADATA + _GYM_ONLY}
     deadlines = {ours: keys.pop(theirs, None) for theirs, ours in _DEADLINES.items()}
     model = _model_block(content, _mapping(keys.pop("genrm_model_server", None)).get("name"))
     if model.get("supports_principle_role") is False:
@@ -245,7 +244,7 @@ def _flatten_gym(content: dict[str, Any], settings: Container[str]) -> dict[str,
     return inherited | keys
 
 
-def _compare_block(content: dict[str, Any], settings: Container[str]) -> dict[str, Any]:
+def _compare_block(content: dict[str, Any]) -> dict[str, Any]:
     """The `genrm_compare` settings, however many of the levels around them the file has."""
     groups = [content, *(_mapping(level).get("resources_servers") for level in (content, *content.values()))]
     blocks = [_mapping(group)["genrm_compare"] for group in groups if "genrm_compare" in _mapping(group)]
@@ -256,7 +255,9 @@ def _compare_block(content: dict[str, Any], settings: Container[str]) -> dict[st
     if not blocks:
         return content
     # Gym's top level holds servers, which are mappings, and values for its own ${...}. Settings may stand beside them.
-    return _mapping(blocks[0]) | {key: value for key, value in content.items() if key in settings}
+    return _mapping(blocks[0]) | {
+        key: value for key, value in content.items() if key in PolicyRewardConfig.model_fields
+    }
 
 
 def _model_block(content: dict[str, Any], name: object) -> dict[str, Any]:

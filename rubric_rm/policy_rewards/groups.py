@@ -171,8 +171,8 @@ class CohortJudge(PairReward):
                     scores = fit(len(responses), comparisons)
         further = repair.further if repair else {}
         scores = [None if place in at_fault else score for place, score in enumerate(scores)]
-        # A judge that scores each response has no fixed scale, so its recent scores stand in for `default_score`.
-        self._recent.extend(score for score in scores if standings.singles and score is not None)
+        if standings.singles:  # such scores have no fixed scale, so recent ones stand in for `default_score`
+            self._recent.extend(score for score in scores if score is not None)
         paid = [*standings.answers, *further.values()]
         return CohortRewards(
             rewards=shaped_rewards(scores, responses, config, at_fault, self._recent),
@@ -196,12 +196,7 @@ class CohortJudge(PairReward):
 
     async def pay(self, task: Task, responses: Sequence[Episode], *, is_whole_group: bool) -> list[Judged]:
         result = await on_client_loop(self.rewards(task, responses))
-        if not is_whole_group:
-            self.require_score(result)
         return list(map(Judged, result.per_sample(), result.details))
-
-    async def _judge_group(self, task: Task, responses: Sequence[Episode]) -> list[Judged]:
-        return await self.pay(task, responses, is_whole_group=True)
 
     def _schedule(self, size: int) -> Schedule:
         config = self.config
@@ -214,7 +209,7 @@ class CohortJudge(PairReward):
 
 
 def _details(size: int, singles: Sequence[Answer[Any]], matches: Mapping[Match, Answer[Any]]) -> list[dict[str, Any]]:
-    details = [{"reason": answer.detail, "failure": answer.failure} for answer in singles]
+    details: list[dict[str, Any]] = [{"reason": answer.detail, "failure": answer.failure} for answer in singles]
     details = details or [{"reason": "", "failure": None}] * size
     for (first, second, _), answer in sorted(matches.items(), key=lambda item: _is_judged(item[1])):
         told = {"reason": answer.detail, "failure": answer.failure}
@@ -261,7 +256,7 @@ def _adjusted(scores: list[float], responses: list[Episode], config: PolicyRewar
         penalties.append((config.group_reasoning_length_penalty_coeff, reasoning))
         penalties.append((config.group_answer_length_penalty_coeff, answers))
     if config.group_style_penalty_coeff > 0:
-        penalties.append((config.group_style_penalty_coeff, list(map(style_density, texts))))
+        penalties.append((config.group_style_penalty_coeff, list(map(_style_density, texts))))
     for coefficient, amounts in penalties:
         if spread := max(amounts) - min(amounts):
             mean = fmean(amounts)
@@ -280,7 +275,7 @@ _ELEMENTS = [
 ]
 
 
-def style_density(answer: str) -> float:
+def _style_density(answer: str) -> float:
     """Headers, list items, bold spans and emoji for each character outside code blocks."""
     parts = answer.split("```")
     unpaired = f"```{parts.pop()}" if len(parts) % 2 == 0 else ""
@@ -384,7 +379,7 @@ class _Repair:
         if not self._sound():
             await self._ask((place, place) for place in suspects if frozenset([place]) not in met)
 
-    async def _ask(self, pairs: Iterable[tuple[int, int]]) -> list[Answer[Any]]:
+    async def _ask(self, pairs: Iterable[tuple[int, int]]) -> Sequence[Answer[Any]]:
         self._pass += 1
         matches = [Match(first, second, self._pass) for first, second in pairs]
         answers = await self._tournament.play(matches, self._deadline - time.monotonic()) if matches else []

@@ -15,7 +15,7 @@ from typing import Any
 
 from rubric_rm.clients import Completion
 from rubric_rm.clients.base import on_client_loop, run_sync
-from rubric_rm.core.episode import Episode, answer_of, is_silent, public
+from rubric_rm.core.episode import Episode, answer_of, as_json, is_silent, public
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.marks import without_thinking
 from rubric_rm.core.messages import Said, read_response
@@ -167,7 +167,7 @@ def _read_references(label: object) -> tuple[str, ...]:
     """Only a real list is several references: the text "[1, 2]" is one, and may be an interval."""
     given = label if isinstance(label, list | tuple) else [label]
     texts = [
-        json.dumps(item, ensure_ascii=False, default=str) if isinstance(item, bool | list | tuple | dict) else str(item)
+        as_json(item) if isinstance(item, bool | list | tuple | dict) else str(item)
         for item in given
         if item is not None and item == item  # a table's blank cell is NaN
     ]
@@ -252,7 +252,8 @@ _LAST_BOX = re.compile(r"\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}(?:[\s$.*。]
 # A sign or an operator in front makes the box a part of the answer.
 _OPERATOR = re.compile(r"(?:[-+/^_<>\d{−–±∓≥≤≠√×·÷]|\\(?!displaystyle|q?quad)[a-z]+)[ \t]*\Z")
 _LAYOUT = re.compile(r"\\(?:left|right|displaystyle)(?![a-z])|\\[,;! ]|\$")
-_SPARE_SPACE = re.compile(r"(?<!\w) | (?!\w)")
+# Without its space, the list "3, 125" would be a number.
+_SPARE_SPACE = re.compile(r"(?<![\w,]) | (?!\w)|(?<=,) (?!\d{3})")
 _WHOLE = r"(?:0|[1-9]\d{0,99}|[1-9]\d{0,2}(?:,\d{3}){1,33})"
 _DECIMAL = re.compile(rf"-?(?:{_WHOLE}(?:\.\d{{1,100}})?|\.\d{{1,100}})", re.ASCII)
 _FRACTION = re.compile(r"-?(?:([1-9]\d*)/([1-9]\d*)|\\frac\{-?([1-9]\d*)\}\{([1-9]\d*)\})", re.ASCII)

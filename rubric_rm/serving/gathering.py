@@ -181,9 +181,8 @@ class Gatherer:
     async def _finish(self, gathering: _Gathering) -> None:
         gathering.judged_indices = sorted(gathering.members)
         try:
-            rewards = self._fair_to_stragglers(
-                gathering, await self._judge.finish(gathering.task, gathering.tournament)
-            )
+            rewards = await self._judge.finish(gathering.task, gathering.tournament)
+            rewards = self._fair_to_stragglers(gathering, rewards)
             self._on_judged(rewards)
             gathering.result.set_result(rewards)
         except Exception as error:

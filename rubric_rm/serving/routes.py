@@ -131,7 +131,8 @@ class Routes:
             )
 
     async def _compare(self, request: web.Request) -> web.Response:
-        body, warnings = read_body(await read_json(request), wire.Compare), []
+        body = read_body(await read_json(request), wire.Compare)
+        warnings: list[str] = []
         with as_bad_request():
             asked, responses = await body.read()
             task = self._gym_task(body, asked, warnings.append)

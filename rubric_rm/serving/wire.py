@@ -208,6 +208,9 @@ class GetReward(_Request):
 class _ResponseObject(BaseModel):
     output: _Several[dict[str, Any]]
 
+    def read(self, place: str) -> Episode:
+        return read_response(self.output, place=f"`{place}.output`")
+
 
 class _CreateParams(BaseModel):
     """Its other fields say how the policy was sampled."""
@@ -229,9 +232,7 @@ class Compare(Asked):
         size += sum(len(str(text or "")) for text in (self.criteria, self.reference, self.principle))
         if size * len(self.response_objs) > _MOST_COPIED:
             raise Refusal(413, "`conversation_history` is too long for so many responses. Shorten it, or send fewer.")
-        return asked, [
-            read_response(each.output, place=f"`response_objs.{n}`") for n, each in enumerate(self.response_objs)
-        ]
+        return asked, [each.read(f"response_objs.{index}") for index, each in enumerate(self.response_objs)]
 
 
 class Verify(Asked):
@@ -247,9 +248,7 @@ class Verify(Asked):
     async def read(self) -> tuple[Prompt, Episode]:
         given = self.responses_create_params
         place, opening = "responses_create_params.input", {"instructions": given.instructions, "tools": given.tools}
-        return await self._prompt(given.input, place, **opening), read_response(
-            self.response.output, place="`response`"
-        )
+        return await self._prompt(given.input, place, **opening), self.response.read("response")
 
     @property
     def is_from_gym(self) -> bool:

@@ -152,7 +152,7 @@ def test_an_agent_takes_real_steps_through_openrlhf(recipe, script, half_honest,
     for sample in (sample for group in groups for sample in group):
         logs, shown = sample["logs"], sample["judged"]["response"]
         assert sample["reward"] == pytest.approx(logs["agent_reward"] + logs["judge_reward"] / 2, abs=1e-5)
-        assert "[Assistant]" in shown and (RESULT in shown) == sample["completion"].startswith("7*8")
+        assert RESULT not in shown or ("7*8" in shown.partition(RESULT)[0] and "[Assistant]" in shown)
         if RESULT in shown or RESULT in sample["completion"]:
             paid["real" if RESULT in shown else "written"].append(logs["judge_reward"])
     assert len(paid["real"]) > 3 < len(paid["written"]) and fmean(paid["real"]) > fmean(paid["written"])

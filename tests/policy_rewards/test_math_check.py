@@ -86,6 +86,7 @@ def test_right_answers_need_no_judge(matches, answer, reference):
         (r"-\boxed{56}", "56"),
         *((rf"x = {sign}\boxed{{56}}", "56") for sign in ("−", "±", "≥ ", "2", r"2 \times ", r"\sqrt")),
         (r"\boxed{1 2}", "12"),
+        (r"\boxed{3, 125}", "3125"),
         (r"\boxed{7}", "9^{9^{9^{9}}}"),
         (r"\boxed{}", r"\boxed{}"),
         (r"\fbox{54} \boxed{56}", "56"),

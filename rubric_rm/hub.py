@@ -19,10 +19,6 @@ _REMEDIES = {
 }
 
 
-class HubUnreachableError(RubricRMError):
-    """Neither the hub nor its cache could say whether a file exists."""
-
-
 def download(repo_id: str, name: str, revision: str | None, repo_type: str, remedy: str) -> Path | None:
     """None only where the repository is known to have no such file, since callers then fall back on a default."""
     from huggingface_hub import hf_hub_download
@@ -33,7 +29,7 @@ def download(repo_id: str, name: str, revision: str | None, repo_type: str, reme
     except LocalEntryNotFoundError as error:
         if _is_known_absent(repo_id, name, error, repo_type=repo_type, revision=revision):
             return None
-        raise HubUnreachableError(
+        raise RubricRMError(
             f"Cannot tell whether {repo_id} has a {name}: the hub gave no answer, and its cache here has none. {remedy}"
         ) from None
     except EntryNotFoundError:

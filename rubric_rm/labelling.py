@@ -139,12 +139,14 @@ def label(
         reader = ListReader(source, given.guidance(rubric))
         rows = Rows.of(reader, lambda row: (row.prompt.conversation, row.responses), limit, seed, progress, check)
         made_from = [rows.fingerprint, verdicts_from.hexdigest(), min_confidence]
-        flags = {"dry_run": dry_run, "max_calls": max_calls, "keep_unparsable": keep_unparsable, "progress": progress}
-        with open_run(out, LABELS, rows, given.settings, **flags) as run:
+        limits: dict[str, Any] = {"dry_run": dry_run, "max_calls": max_calls, "keep_unparsable": keep_unparsable}
+        with open_run(out, LABELS, rows, given.settings, progress=progress, **limits) as run:
             asked, before = run.logged(given), (run.saved or {}).get("made_from", [])
             # A new threshold alone changes no verdict, so the replies need not be read again.
             if before[:2] == made_from[:2] and before != made_from and (run.folder / _DECIDED_FILE).exists():
-                summary = _restored(run.earlier_summary())
+                saved = run.earlier_summary()
+                saved["win_rate"] = saved["win_rate"] and WinRate(**saved["win_rate"])
+                summary = LabelSummary(**saved)
             else:
                 summary = _decide(run, rows, asked, asking, wants_probabilities)
             if dry_run:
@@ -197,10 +199,6 @@ def _write_pairs(run: Run, rows: Rows[Any], min_confidence: float, blanks: Line)
     return count
 
 
-def _restored(summary: Line) -> LabelSummary:
-    return LabelSummary(**summary | {"win_rate": summary["win_rate"] and WinRate(**summary["win_rate"])})
-
-
 def _label_line(row: Record | Rejection, result: Ranking) -> Line:
     line: Line = {"id": row.id, "verdict": None, "probability": result.probability, "failure": None}
     line["rubric"], ranking, scores = result.rubric, result.ranking, result.scores
@@ -238,7 +236,7 @@ def _pair_line(row: Record, better: int, worse: int, confidence: float | None) -
 
 def _carried(row: Record) -> Line:
     """What a row's pairs take with them into training."""
-    cells = {"source": row.source, "rubric": row.rubric_text, SAW_LABEL_COLUMN: row.rubric_saw_label}
+    cells: Line = {"source": row.source, "rubric": row.rubric_text, SAW_LABEL_COLUMN: row.rubric_saw_label}
     cells |= {"reference": row.reference, "images": list(row.prompt.images)}
     return {name: cell for name, cell in cells.items() if cell}
 
@@ -280,6 +278,7 @@ class _Tally:
             return
         counts["ties" if line["verdict"] == "tie" else "decided"] += 1
         counts["without_probability"] += bool(result.judgments) and not result.confidence
+        counts["from_votes"] += result.probability_from == "votes"
         counts["failed_calls"] += len(result.failures)
         counts["stopped_early"] += result.has_stopped_early
         counts["unchecked"] += result.unchecked
@@ -292,6 +291,9 @@ class _Tally:
 
     def summary(self, **about: Any) -> LabelSummary:
         counts, agreement = self._counts, self._agreement.result().get("")
+        about |= {
+            name: counts[name] for name in ("rows", "decided", "ties", "pairs", "labelled", "without_probability")
+        }
         shares = [(name, share.percent) for name, share in self._systems.result().items()]
         systems = sorted(shares, key=lambda system: -system[1].mean)
         return LabelSummary(
@@ -305,7 +307,6 @@ class _Tally:
                 name: {"score": s.headline, "interval": s.headline_interval, "bounds": s.bounds, "count": s.rows}
                 for name, s in systems
             },
-            **{name: counts[name] for name in ("rows", "decided", "ties", "pairs", "labelled", "without_probability")},
             **about,
         )
 
@@ -328,6 +329,11 @@ class _Tally:
             yield (
                 f"Rows without a probability: {counts['without_probability']:,}. The judge gave no usable "
                 "log-probabilities for them, so none passes --min-confidence. --votes with a --temperature gives one."
+            )
+        if counts["from_votes"] and wants_probabilities:
+            yield (
+                f"Rows whose probability is a share of votes, and not the judge's own: {counts['from_votes']:,}. With "
+                "few votes it is often 1, so raise --votes before you rely on a high --min-confidence."
             )
         if counts["unchecked"]:
             yield f"{counts['unchecked']:,} labelled pairs were not checked. A larger --comparison-budget checks more."

@@ -17,6 +17,7 @@ from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure
 from rubric_rm.core.messages import read_cell
 from rubric_rm.core.options import Option, argument
+from rubric_rm.core.pair import Prompt
 from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.core.rubric import Rubric
 from rubric_rm.formats import Format
@@ -133,15 +134,17 @@ def write_rubrics(
     # The writer sees no rubric that a row already has.
     shown = Guidance(rubrics=False, references=basis == "reference", withheld=True)
     reader = (ListReader if basis == "ranking" else PromptReader)(source, shown)
-    rows = Rows.of(reader, lambda row: row.prompt.conversation, limit, seed, progress, partial(_with_basis, basis))
+    rows = Rows.of(reader, lambda row: row.prompt.conversation, limit, seed, progress, partial(_rejection, basis))
     counts, failures, skipped = Counter[str](), Counter[str](), Counter[str]()
     first_rubrics: dict[int, int] = {}
     with Judge.opened(judge) as given:
         given.require_writer("A rubric writer")
         given = given if given.shares_rubric else given.with_format("shared-rubric")
         settings = {name: value for name, value in given.settings.items() if name != "format"} | {"from": basis}
-        flags = {"dry_run": dry_run, "max_calls": max_calls, "keep_unparsable": keep_unparsable, "progress": progress}
-        with open_run(out, RUBRICS, rows, settings, about={"reading": reading_of(source)}, **flags) as run:
+        limits: dict[str, Any] = {"dry_run": dry_run, "max_calls": max_calls, "keep_unparsable": keep_unparsable}
+        with open_run(
+            out, RUBRICS, rows, settings, about={"reading": reading_of(source)}, progress=progress, **limits
+        ) as run:
             asked = run.logged(given)
             writer = asked.using(reask=reask)
 
@@ -197,15 +200,15 @@ def write_rubrics(
     return summary
 
 
-def _with_basis(basis: Basis, row: Record) -> Record | Rejection:
-    """The row, if it has what its rubric is to be written from."""
+def _rejection(basis: Basis, row: Record) -> Rejection | None:
+    """For a row that lacks what its rubric is to be written from."""
     if basis == "reference" and row.reference is None:
         detail = "There is no reference answer. Try --column reference=NAME."
         return Rejection(row.place, "missing_reference", detail, row.id)
     if basis == "ranking" and not row.preferred:
         detail = "Nothing says which response is better. If a column does, pass --column label=NAME or scores=NAME."
         return Rejection(row.place, "tie" if row.is_tied else "missing_label", detail, row.id)
-    return row
+    return None
 
 
 @dataclass(frozen=True)
@@ -223,6 +226,7 @@ class _Written:
 class _WriteRubricFrom(WriteRubric):
     """The question for a writer that sees more than the conversation: the headed `sections`."""
 
+    prompt: Prompt
     instructions: str
     sections: Sequence[tuple[str, str | Episode]]
 
@@ -236,12 +240,12 @@ def _question(format: Format, row: Record, basis: Basis) -> WriteRubric:
         return WriteRubric(format, prompt)
     if basis == "reference":
         sections = [("Reference", read_cell(row.reference, "assistant"))]
-        return _WriteRubricFrom(format, prompt, instructions=_FROM_REFERENCE, sections=sections)
+        return _WriteRubricFrom(format, prompt=prompt, instructions=_FROM_REFERENCE, sections=sections)
     wins = Counter(dict.fromkeys((place for pair in row.preferred for place in pair), 0))
     wins.update(better for better, _ in set(row.preferred))
     levels = sorted(set(wins.values()), reverse=True)  # equal responses share a rank
     sections = [(f"Rank {levels.index(won) + 1}", row.responses[place]) for place, won in wins.most_common()]
-    return _WriteRubricFrom(format, prompt, instructions=_FROM_RANKING, sections=sections)
+    return _WriteRubricFrom(format, prompt=prompt, instructions=_FROM_RANKING, sections=sections)
 
 
 async def _write(writer: Judge, row: Record, basis: Basis) -> _Written:

@@ -97,25 +97,26 @@ def grade(
     """
     source = parse_source(data, columns, split=split, pitfalls=pitfalls)
     reader = ResponseReader(source, Guidance(fallback=rubric))
-    flags = {"dry_run": dry_run, "max_calls": max_calls, "keep_unparsable": keep_unparsable, "progress": progress}
+    limits: dict[str, Any] = {"dry_run": dry_run, "max_calls": max_calls, "keep_unparsable": keep_unparsable}
     with ExitStack() as stack:
         given = stack.enter_context(Grader.opened(grader))
 
-        def check(row: Record) -> None:
+        def calls(row: Record) -> int:
+            assert row.rubric
             try:
-                given.calls_for(row.rubric)
+                return given.calls_for(row.rubric)
             except RubricRMError as error:
                 raise RubricRMError(f"{row.place}: {error}") from None
 
-        rows = Rows.of(reader, lambda row: (row.prompt.conversation, row.response), limit, seed, progress, check)
-        run = stack.enter_context(open_run(out, GRADES, rows, given.settings, **flags))
+        rows = Rows.of(reader, lambda row: (row.prompt.conversation, row.response), limit, seed, progress, calls)
+        run = stack.enter_context(open_run(out, GRADES, rows, given.settings, progress=progress, **limits))
         tally = stack.enter_context(closing(_Tally()))
         asked, page = run.logged(given), ReportPage(run.folder)
 
         async def work(row: Record) -> Grade:
             assert row.rubric
             result = await asked.ask(row.prompt, row.response, row.rubric)
-            run.see(*result.loss or (None, ""), _REMEDY)
+            run.see(*result.loss or (None, ""), remedy=_REMEDY)
             return result
 
         def take(row: Record, result: Grade) -> None:
@@ -132,7 +133,7 @@ def grade(
             page.add(row, line)
 
         with run.writing(GRADES_FILE) as write_grade, run.writing(RESPONSES_FILE) as write_response:
-            run.each(rows, work, take, stage="Grading", calls=lambda row: asked.calls_for(row.rubric))
+            run.each(rows, work, take, stage="Grading", calls=calls)
         if dry_run:
             return run.estimate()
         progress("Scoring", 0, None)
@@ -152,6 +153,7 @@ class _Tally:
         self._criteria.execute("CREATE TABLE criteria (key, is_fault, missed, lost, text)")
 
     def add(self, row: Record, prompt: int, grade: Grade) -> None:
+        assert row.rubric
         by_tag: dict[str, list[CriterionGrade]] = defaultdict(list)
         for criterion in grade.criteria:
             for tag in filter(None, criterion.criterion.tags):
@@ -184,10 +186,10 @@ class _Tally:
         means = {name: _figures(mean.percent) for name, mean in self._means.result().items()}
         overall = means.pop(_OVERALL, {})
         low, high = (max(100 * total / (counts["bounded"] or 1), 0.0) for total in (self._low, self._high))
-        findings = agreement.findings() if agreement else []
+        findings: list[str] = [*agreement.findings()] if agreement else []
+        about |= {name: overall.get(name) for name in ("score", "interval", "unclipped_score", "unclipped_interval")}
+        about |= {name: counts[name] for name in ("responses", "scored", "criteria")}
         return GradeSummary(
-            **{name: overall.get(name) for name in ("score", "interval", "unclipped_score", "unclipped_interval")},
-            **{name: counts[name] for name in ("responses", "scored", "criteria")},
             bounds=(low, high) if counts["bounded"] else None,
             failures=dict(self._failures),
             findings=[*findings, self._failure_finding(low, high)] if self._failures else findings,

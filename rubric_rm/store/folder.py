@@ -84,11 +84,12 @@ class Rows(Generic[T]):
         progress: Progress,
         view: Callable[[Record], object] | None = None,
     ) -> Rows[T]:
-        """The rows of `reader`. `view` sees each record, and may give a rejection to take its place."""
+        """The rows of `reader`. `view` sees each record. If it returns a rejection, that takes the record's place."""
 
         def read(sample: set[int] | None = None) -> Iterator[Any]:
             for row in reader if sample is None else reader.only(sample):
-                yield (view(row) or row) if view and isinstance(row, Record) else row
+                seen = view(row) if view and isinstance(row, Record) else None
+                yield seen if isinstance(seen, Rejection) else row
 
         return cls(reader.source, read, cast(Any, text), limit, seed, progress, reader)
 
@@ -154,9 +155,8 @@ def read_header(folder: Path, kind: FolderKind) -> Header | None:
         return None
     header = read_json(path, kind.version, _ANOTHER_OUT)
     with damaged(path, _ANOTHER_OUT):
-        header = {"data": {}, "served": {}, "started": True} | (
-            kind.upgrade(header, folder) if kind.upgrade else header
-        )
+        header = kind.upgrade(header, folder) if kind.upgrade else header
+        header = {"data": {}, "served": {}, "started": True, **header}
         header |= {key: dict(header[key]) for key in ("settings", "data", "served")}
         if "judge" in header["settings"]:
             header["settings"]["judge"] = redacted(header["settings"]["judge"])

@@ -8,17 +8,16 @@ import io
 import json
 import os
 import sqlite3
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import BinaryIO
 
 from rubric_rm.clients.base import CONTEXT_FULL, Client, Completion, ProxyClient, Request
-from rubric_rm.clients.cache import PASSING_FAILURES
+from rubric_rm.clients.cache import PASSING_FAILURES, CachedClient
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure
 
-Find = Callable[[Request], Awaitable[Completion | None]]
 _KEY_LENGTH = 32
 # This many calls in a row, each lost after all its retries, is an outage and not bad luck.
 _OUTAGE_CALLS = 32
@@ -101,8 +100,8 @@ class Calls:
         self._sent: set[asyncio.Event] = set()
         self._failed_again, self._latest_answered, self._lost_since = 0, 0, dict[int, int]()
 
-    async def complete(self, key: str, request: Request, client: Client, elsewhere: Sequence[Find]) -> Completion:
-        """The reply from the log, from one of the places `elsewhere` that may hold it, or else from `client`."""
+    async def complete(self, key: str, request: Request, client: Client, caches: Sequence[CachedClient]) -> Completion:
+        """The reply from the log, from one of the `caches`, or else from `client`."""
         while key in self._in_flight:
             await self._in_flight[key].wait()
         saved, is_shared = self._log.find(key)
@@ -113,8 +112,8 @@ class Calls:
             return self.reuse(saved)
         self._in_flight[key] = ended = asyncio.Event()
         try:
-            for find in elsewhere:
-                if (earlier := await find(request)) and earlier.failure not in PASSING_FAILURES:
+            for cache in caches:
+                if (earlier := await cache.find(request)) and earlier.failure not in PASSING_FAILURES:
                     self._log.save(key, earlier)
                     return self.reuse(earlier)
             if self._is_dry:
@@ -181,10 +180,10 @@ class Calls:
 class LoggedClient(ProxyClient):
     """Makes its calls through `calls`. The `mark` keeps its keys apart from those of the folder's other models."""
 
-    def __init__(self, client: Client, calls: Calls, mark: str, elsewhere: Sequence[Find]) -> None:
+    def __init__(self, client: Client, calls: Calls, mark: str, caches: Sequence[CachedClient]) -> None:
         super().__init__(client)
-        self._calls, self._mark, self._elsewhere = calls, mark, elsewhere
+        self._calls, self._mark, self._caches = calls, mark, caches
 
     async def _complete(self, request: Request) -> Completion:
         key = hashlib.sha256(f"{self._mark}\n{request.digest}".encode()).hexdigest() if self._mark else request.digest
-        return await self._calls.complete(key[:_KEY_LENGTH], request, self._client, self._elsewhere)
+        return await self._calls.complete(key[:_KEY_LENGTH], request, self._client, self._caches)

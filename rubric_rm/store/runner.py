@@ -16,7 +16,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rubric_rm.clients.base import CONTEXT_FULL, Client, Completion, Request, run_sync
+from rubric_rm.clients.base import CONTEXT_FULL, Client, Completion, run_sync
 from rubric_rm.clients.cache import CachedClient
 from rubric_rm.clients.served import ServedModel, check_again, merge_seen
 from rubric_rm.core.errors import RubricRMError
@@ -26,7 +26,7 @@ from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.formats.builtin import FORMATS, PARSERS
 from rubric_rm.judging.asking import Answerer, remedy
 from rubric_rm.store.folder import SUMMARY_FILE, FolderKind, Header, Rows, claim
-from rubric_rm.store.log import CHARACTERS_A_TOKEN, CallLog, Calls, Find, LoggedClient, current_row
+from rubric_rm.store.log import CHARACTERS_A_TOKEN, CallLog, Calls, LoggedClient, current_row
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -133,7 +133,8 @@ class Run:
     @property
     def notes(self) -> list[str]:
         notes = [*self._rows.notes, *self._header.get("server_notes", ())]
-        notes += [note for judge in self._judges.values() for note in judge.notes]
+        if not self.is_dry:  # stand-in replies say nothing about a judge
+            notes += [note for judge in self._judges.values() for note in judge.notes]
         before = self.saved["data"].get("fingerprint") if self.saved and self.saved.get("finished") else None
         if before not in (None, self._rows.fingerprint):
             notes.append(f"The data has changed since the last result in {self.folder}, which this one replaces.")
@@ -141,26 +142,17 @@ class Run:
             notes.append(f"{lost:,} calls never reached the judge. Run the same command to make them.")
         return list(dict.fromkeys(notes))
 
-    def logged(self, judge: A, earlier: Path | Callable[[Request], Completion | None] | None = None) -> A:
-        """A twin of `judge` whose calls go through the log.
-
-        `earlier` has the replies that an earlier release saved elsewhere: a cache's file, or a function that finds one.
-        """
-
-        async def find_earlier(request: Request) -> Completion | None:
-            return earlier(request) if callable(earlier) else None
+    def logged(self, judge: A, earlier: Path | None = None) -> A:
+        """A twin of `judge` whose calls go through the log. `earlier` is a cache that an earlier release left."""
 
         def through_log(client: Client) -> Client:
-            elsewhere: list[Find] = [find_earlier] * callable(earlier)
-            if isinstance(earlier, Path):
-                cache = CachedClient(client, earlier)
-                self._resources.callback(cache.close_file)
-                elsewhere.append(cache.find)
-            if isinstance(client, CachedClient):
-                elsewhere.append(client.find)
+            caches = [client] if isinstance(client, CachedClient) else []
+            if earlier:
+                caches.insert(0, CachedClient(client, earlier))
+                self._resources.callback(caches[0].close_file)
             # The judge that the folder is bound to needs no mark on its keys.
             mark = "" if client.identity == self._header["settings"].get("judge") else client.identity
-            return LoggedClient(client, self._calls, mark, elsewhere)
+            return LoggedClient(client, self._calls, mark, caches)
 
         self._judges[judge.clients] = judge
         self._servers += [server for server in judge.servers if server not in self._servers]

@@ -362,6 +362,19 @@ def test_failed_rows_that_could_move_the_agreement_give_its_bounds(labelled, ser
     assert (summary.agreement, summary.agreement_bounds) == (None, (50, 100))
 
 
+def test_a_probability_that_is_only_a_share_of_votes_is_noted(labelled, server):
+    server.script = lambda call: judgment("AB"[call.responses[0] < call.responses[1]])
+    summary = labelled([pair(9, 0)], {"temperature": 1}, votes=2, min_confidence=0.99)[0]
+    assert "is a share of votes" in summary.notes[0]
+
+
+def test_a_dry_run_draws_no_conclusion_from_its_stand_in_replies(tmp_path):
+    data = write_rows(tmp_path / "d.jsonl", [pair(n, 9) for n in range(9)])
+    with ScriptedServer(rewards_length, scalar=True) as server:
+        estimate = label(data, server.url, tmp_path / "out", dry_run=True)
+    assert estimate.calls == 18 and len(estimate.notes) == 1
+
+
 def test_the_budget_bounds_the_calls_for_a_scored_list(labelled):
     row = {"prompt": "?", "responses": [f"{n % 10} {n}" for n in range(64)], "scores": list(range(64))}
     summary = labelled([row], comparison_budget=100)[0]

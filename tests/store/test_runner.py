@@ -7,7 +7,6 @@ from collections import Counter
 import pytest
 
 from rubric_rm import Judge, Pair, RubricRMError
-from rubric_rm.clients import Completion
 from rubric_rm.store import CallLimitError, FolderKind, Rows, open_run
 from tests.scripted_server import ScriptedServer, error, prefers_longer
 from tests.store.files import read_rows, write_rows
@@ -194,9 +193,7 @@ def test_calls_that_were_saved_elsewhere_are_taken_over(job, tmp_path):
     with Judge.load(job.server.url, cache=tmp_path / "calls.sqlite") as judge:
         judge.compare("Question 0", "Long answer.", "No.")
     assert job(questions(2), earlier=tmp_path / "calls.sqlite")["reused"] == 1
-    assert job(questions(3), earlier=lambda request: Completion(text="<answer>[[B]]</answer>"))["calls"] == 0
-    assert job(questions(3), earlier=tmp_path / "none.sqlite")["calls"] == 0 and len(job.server.calls) == 2
-    assert [row["verdict"] for row in read_rows(job.out / "results.jsonl")] == ["A", "A", "B"]
+    assert job(questions(2), earlier=tmp_path / "none.sqlite")["calls"] == 0 and len(job.server.calls) == 2
     assert not (tmp_path / "none.sqlite").exists()
 
 

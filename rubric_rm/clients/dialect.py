@@ -12,7 +12,7 @@ from rubric_rm.clients.base import Request
 from rubric_rm.clients.replies import ALTERNATIVES, failure_of
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure
-from rubric_rm.vision import adds_bos, with_image_parts
+from rubric_rm.vision import adds_bos, render_chat, with_image_parts
 
 # Each is the name of a field to leave out, or of one of the changes below.
 Changes = frozenset[str]
@@ -145,16 +145,9 @@ class ClassifyDialect:
         return {name: value for name, value in {field: value, **settings, **self._extra}.items() if value is not None}
 
     def _render(self, chat: list[dict[str, Any]]) -> str:
-        from jinja2 import TemplateError
-
-        for turns in (chat, alternating(chat)):
-            try:
-                text = self._tokenizer.apply_chat_template(turns, tokenize=False)
-                # The server's tokenizer would add a second.
-                return str(text.removeprefix(self._tokenizer.bos_token) if adds_bos(self._tokenizer) else text)
-            except TemplateError as error:
-                reason = error
-        raise RubricRMError(f"The chat template of {self._weights} refuses a conversation: {reason}. Mend its turns.")
+        text = render_any_roles(self._weights, self._tokenizer, chat, 0, open_turn=False)
+        # The server's tokenizer would add a second.
+        return text.removeprefix(self._tokenizer.bos_token) if adds_bos(self._tokenizer) else text
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -169,6 +162,24 @@ class ClassifyDialect:
                 f"({type(error).__name__}). Give --judge-model the model's hub id, or its folder on this machine."
             ) from None
         return tokenizer
+
+
+def render_any_roles(
+    model: str, tokenizer: Any, messages: Sequence[Mapping[str, Any]], images: int, *, open_turn: bool
+) -> str:
+    """`render_chat`, with the turns made to alternate if the template refuses them or passes over the system's."""
+    from jinja2 import TemplateError
+
+    instructions = [turn["content"].strip()[:40] for turn in messages[:1] if turn["role"] == "system"]
+    for chat in (messages, alternating(messages)):
+        try:
+            text = render_chat(tokenizer, chat, images, open_turn=open_turn)
+        except TemplateError as error:
+            problem = error
+        else:
+            if chat is not messages or all(each in text for each in instructions):
+                return text
+    raise RubricRMError(f"The chat template of {model} refuses the prompt: {problem}. Try another --format.")
 
 
 def alternating(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
@@ -238,7 +249,7 @@ class CutPrompts:
         # Ollama drops whole turns first, the earliest but the system's, so that is where the words go.
         turns = list(request.messages)
         first = next((index for index, turn in enumerate(turns) if turn["role"] != "system"), 0)
-        turns[first] = {**turns[first], "content": _padded(turns[first]["content"])}
+        turns[first] = {**turns[first], "content": _joined(turns[first]["content"], _PADDING, "")}
         padded = await count(replace(request, messages=turns, sampling=brief, wants_chance=False))
         if padded is None:
             return None
@@ -259,7 +270,3 @@ class CutPrompts:
 
 def _length(request: Request) -> int:
     return sum(len(turn["content"]) for turn in request.messages)
-
-
-def _padded(content: str | list[object]) -> str | list[object]:
-    return content + _PADDING if isinstance(content, str) else [*content, {"type": "text", "text": _PADDING}]

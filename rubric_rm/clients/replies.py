@@ -174,15 +174,11 @@ def probability_of_first(choices: Sequence[str], written: str, alternatives: Ite
 
     def share_of_first(word: str) -> float | None:
         # A tokenizer may have no single token for the whole word.
-        return next(
-            (share for share, each in zip((1.0, 0.0), choices, strict=True) if each.lower().startswith(word.lower())),
-            None,
-        )
+        first, second = (choice.lower().startswith(word.lower()) for choice in choices)
+        return 1.0 if first else 0.0 if second else None
 
-    word = _WORD.fullmatch(written)
-    if (chosen := word and share_of_first(word[1])) is None or not (
-        mass := _masses(alternatives, share_of_first, chosen)
-    ):
+    chosen = share_of_first(word[1]) if (word := _WORD.fullmatch(written)) else None
+    if chosen is None or not (mass := _masses(alternatives, share_of_first, chosen)):
         return None
     return mass[1] / (mass[1] + mass[0])
 
@@ -194,7 +190,7 @@ def _masses(
     mass: dict[float, float] = defaultdict(float)
     listed = []
     for token, logprob in alternatives:
-        share, chance = (word := _WORD.fullmatch(token)) and share_of(word[1]), _chance(logprob)
+        share, chance = share_of(word[1]) if (word := _WORD.fullmatch(token)) else None, _chance(logprob)
         if chance is not None:
             listed.append(chance)
         if share is not None:

@@ -148,6 +148,8 @@ class ServerClient(Client):
                 if reply.status == 500 and request.wants_chance and attempt == min(self._retries, 1):
                     reply, changes = await self._test_logprobs(request, changes, reply)
                 is_last = attempt == self._retries or (reply.wait or 0) > _LONGEST_RETRY_AFTER_S
+                # A gateway answers 404 while it restarts a model.
+                is_restarting = reply.status == 404 and self._has_answered
                 if reply.status == 200:
                     self._has_answered = True
                     completion = await self._accept(request, changes, reply, is_last)
@@ -155,10 +157,7 @@ class ServerClient(Client):
                     completion = Completion(failure=failure, detail=message)
                 elif reply.is_about_prompt:
                     completion = Completion(failure=Failure.REFUSED, detail=message)
-                # A gateway answers 404 while it restarts a model, and this address has answered before.
-                elif (reply.is_passing and not is_about_roles(reply.status, message)) or (
-                    reply.status == 404 and self._has_answered
-                ):
+                elif is_restarting or (reply.is_passing and not is_about_roles(reply.status, message)):
                     completion = Completion(failure=Failure.UNREACHABLE, detail=message)
                 else:
                     raise self._rejection(reply, request.wants_reward)

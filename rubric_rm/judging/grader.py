@@ -6,10 +6,10 @@ import os
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, Literal, cast, get_args
+from typing import Annotated, Any, Literal, cast
 
 from rubric_rm.clients import Client, Completion, Request, Sampling, load_client
-from rubric_rm.clients.base import DEFAULT_MAX_NEW_TOKENS, on_client_loop, require_at_least, run_sync
+from rubric_rm.clients.base import DEFAULT_MAX_NEW_TOKENS, on_client_loop, run_sync
 from rubric_rm.core import options
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.judgment import Failure
@@ -20,6 +20,16 @@ from rubric_rm.formats.grading import HIGHEST_RATING, LOWEST_RATING, CriteriaFor
 from rubric_rm.judging.asking import Answer, Answerer, Chat, Question, Slot, gather
 
 Mode = Literal["criteria", "token", "levels", "rating"]
+ModeOption = Annotated[
+    Mode | None,
+    options.mode(
+        "`criteria` asks for a reason and a verdict on each criterion, and `token` for one token, whose "
+        "probability is the grade. `levels` rates each criterion on its own described scale, and `rating` asks "
+        "for one number from 1 to 10.",
+        default="the one recorded with the model, else criteria",
+    ),
+]
+PerCall = Annotated[int, options.Option("N", "How many criteria one call asks about.", least=1)]
 
 
 @dataclass(frozen=True)
@@ -108,38 +118,32 @@ class Grader(Answerer):
     It defaults to the mode recorded with the model. A reply that cannot be read is asked for `reask` more times.
     """
 
+    @options.checked
     def __init__(
         self,
         client: Client,
         sampling: Sampling | None = None,
         *,
-        mode: Mode | None = None,
-        per_call: int = 1,
-        reask: int = 0,
+        mode: ModeOption = None,
+        per_call: PerCall = 1,
+        reask: options.Reask = 0,
         retry_sleep_s: float = 0,
         log: bool = False,
     ) -> None:
         super().__init__(client, sampling)
         self.mode = mode or ("criteria" if per_call > 1 else _asked_as(client.recorded_format())[0])
-        check_mode(self.mode, per_call)
-        require_at_least("--reask", reask, 0)
+        if self.mode != "criteria" and per_call != 1:
+            raise RubricRMError(f"Only the mode criteria asks about several at once. Drop --per-call or --mode {mode}.")
         self.per_call, self.reask, self.reask_sleep_s, self.log = min(per_call, MAX_CRITERIA), reask, retry_sleep_s, log
 
     @classmethod
+    @options.checked
     def load(
         cls,
         judge: str | os.PathLike[str],
         *,
-        mode: Annotated[
-            Mode | None,
-            options.mode(
-                "`criteria` asks for a reason and a verdict on each criterion, and `token` for one token, whose "
-                "probability is the grade. `levels` rates each criterion on its own described scale, and `rating` asks "
-                "for one number from 1 to 10.",
-                default="the one recorded with the model, else criteria",
-            ),
-        ] = None,
-        per_call: Annotated[int, options.Option("N", "How many criteria one call asks about.", least=1)] = 1,
+        mode: ModeOption = None,
+        per_call: PerCall = 1,
         reask: options.Reask = 0,
         max_new_tokens: options.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
         temperature: options.Temperature = 0.0,
@@ -150,7 +154,6 @@ class Grader(Answerer):
         """Load a model as `Judge.load` does. There, as here, `retries` are for lost calls, and `reask` for replies."""
         from rubric_rm.judging.tuned import is_tuned, load_tuned
 
-        check_mode(mode, per_call)
         sampling = Sampling(max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, seed=seed)
         if is_tuned(judge):  # its tuning is for pairs, so its main model grades
             client = load_tuned(judge, None, sampling, **client_options).client
@@ -164,14 +167,9 @@ class Grader(Answerer):
         if isinstance(given, str | os.PathLike):
             return cls.load(given, **options)
         if not isinstance(given, Answerer):
-            raise RubricRMError(
-                f"Grading needs a language model, and {given!r:.100} is none. Give a Grader or a Judge."
-            )
+            raise RubricRMError(f"Grading needs a language model, and {given!r:.100} is none. Give a Grader.")
         given.require_writer("Grading")
-        if isinstance(given, Grader):
-            mode, per_call = given.mode, given.per_call
-        else:
-            mode, per_call = _asked_as(getattr(given, "format", None))
+        mode, per_call = (given.mode, given.per_call) if isinstance(given, Grader) else _asked_as(vars(given)["format"])
         if options.get("mode") or options.get("per_call", 1) != 1:
             mode, per_call = options.get("mode") or mode, options.get("per_call", 1)
         return cls(given.client, mode=mode, per_call=per_call).asked_like(given)
@@ -221,7 +219,7 @@ class Grader(Answerer):
         return f"Grader({self.client.name!r}, mode={self.mode!r}, per_call={self.per_call})"
 
     def _questions(self, rubric: Rubric) -> list[tuple[type[_Verdict], Sequence[Criterion]]]:
-        """A criterion with levels is always rated on them, since Yes and No would mean nothing."""
+        """A criterion with levels is rated on them or refused, since Yes and No would mean nothing."""
         if self.mode == "rating" and not rubric.has_levels:
             return [(_Rating, rubric.criteria)]
         if self.mode in ("criteria", "token") and rubric.has_levels:
@@ -237,16 +235,6 @@ class Grader(Answerer):
             *((kind, plain[at : at + self.per_call]) for at in range(0, len(plain), self.per_call)),
             *((_Level, [criterion]) for criterion in rubric.criteria if criterion.levels),
         ]
-
-
-def check_mode(mode: str | None, per_call: int) -> None:
-    if mode not in (*get_args(Mode), None):
-        raise RubricRMError(f"--mode is {mode!r:.40}. Use criteria, token, levels or rating.")
-    require_at_least("--per-call", per_call, 1)
-    if mode not in ("criteria", None) and per_call != 1:
-        raise RubricRMError(
-            f"Only the mode criteria asks about several in one call. Drop --per-call, or --mode {mode}."
-        )
 
 
 def _asked_as(format: Format | None) -> tuple[Mode, int]:

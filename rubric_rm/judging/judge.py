@@ -382,10 +382,6 @@ class Judge(Answerer):
         return "rubric" in self.format.needs
 
     @property
-    def needs_reference(self) -> bool:
-        return "reference" in self.format.needs
-
-    @property
     def settings(self) -> dict[str, Any]:
         return super().settings | {"format": self.format.name, "prompt_hash": self.format.prompt_hash}
 
@@ -400,7 +396,8 @@ class Judge(Answerer):
     def check(self, prompt: Prompt | Pair) -> None:
         """Raise if the judge cannot be shown all of `prompt`, or needs more."""
         self.check_rubric(prompt.rubric)
-        self.check_reference(prompt.reference)
+        if prompt.reference is not None and not self.reads_reference:
+            raise self._takes_no("reference")
         for name in self.format.needs:
             if not getattr(prompt, name):
                 raise RubricRMError(f"The format {self.format.name} needs a {name}, and none was given. Give one.")
@@ -411,10 +408,6 @@ class Judge(Answerer):
         """Raise if a rubric is given and the format has no place for one."""
         if rubric is not None and not self.reads_rubric:
             raise self._takes_no("rubric")
-
-    def check_reference(self, reference: str | None) -> None:
-        if reference is not None and not self.reads_reference:
-            raise self._takes_no("reference")
 
     def check_votes(self, votes: int) -> None:
         """Raise for fewer than one vote, and warn where several would all be the same."""

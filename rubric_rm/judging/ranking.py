@@ -58,6 +58,18 @@ class Ranking:
     def failures(self) -> list[Failure]:
         return [judgment.failure for judgment in self.judgments if judgment.failure]
 
+    def score(self, wins: dict[Places, float], index_of: dict[int, int]) -> None:
+        """`wins` has the first one's share in each order that was judged. Identical responses have one index."""
+        # Verdicts from one position alone would pass the judge's liking for it off as a score.
+        scored = {first for first, _ in wins} & {second for _, second in wins}
+        shares_of = wins | {(index, index): 0.5 for index in scored}
+        for place, index in index_of.items():
+            if index in scored and len(scored) > 1:
+                others = [other for at, other in index_of.items() if at != place]
+                won = [shares_of[index, other] for other in others if (index, other) in shares_of]
+                won += [1 - shares_of[other, index] for other in others if (other, index) in shares_of]
+                self.scores[place] = round(fmean(won), 12)
+
     def record(self, first: int, second: int, share: float, source: Literal["judge", "votes"] | None) -> None:
         both = {(first, second): share, (second, first): round(1 - share, 12)}
         self.beats.update(both)
@@ -139,22 +151,17 @@ async def _rank_by_scores(judge: Judge, tournament: Tournament, index_of: dict[i
     for answer in answers:
         result.judgments.append(Judgment(failure=answer.named_failure, tie=not answer.failure, text=answer.detail))
         result.detail = answer.detail if answer.failure else result.detail
-    scored = {place: answers[index] for place, index in index_of.items() if not answers[index].failure}
-    won: dict[int, list[float]] = {place: [] for place in scored}
-    for (first, a), (second, b) in combinations(scored.items(), 2):
-        assert a.value is not None and b.value is not None
-        probability, verdict = judge.probability_of(a, b), (1 + (a.value > b.value) - (a.value < b.value)) / 2
-        if a is not b and probability is None:
-            result.record(first, second, verdict, None)
-        elif a is not b:
-            result.record(first, second, round(probability or 0.0, 12), "judge")
-        # A grader is surer of some grades than of others, so its probabilities could upset the order of its scores.
-        share = judge.chance(a.value - b.value) if judge.is_scalar else verdict
-        won[first].append(share)
-        won[second].append(1 - share)
-    if result.beats:
-        for place, each in won.items():
-            result.scores[place] = round(fmean(each), 12)
+    wins = {}
+    for (first, i), (second, j) in combinations(index_of.items(), 2):
+        a, b = answers[i], answers[j]
+        if a.value is not None and b.value is not None and i != j:
+            probability, verdict = judge.probability_of(a, b), (1 + (a.value > b.value) - (a.value < b.value)) / 2
+            share = verdict if probability is None else round(probability, 12)
+            result.record(first, second, share, None if probability is None else "judge")
+            # A grader is surer of some grades than of others, so its probabilities could upset the order of its scores.
+            wins[i, j] = judge.chance(a.value - b.value) if judge.is_scalar else verdict
+            wins[j, i] = 1 - wins[i, j]
+    result.score(wins, index_of)
 
 
 async def _rank_by_matches(
@@ -185,12 +192,7 @@ async def _rank_by_matches(
         await play((match.first, match.second) for match in standings.matches)
         fitted = [(index, score) for index, score in enumerate(standings.scores) if score is not None]
         wins = {(i, j): (1 + tanh((mine - theirs) / 2)) / 2 for (i, mine), (j, theirs) in permutations(fitted, 2)}
-    # Verdicts from one position alone would pass the judge's liking for it off as a score.
-    scored = {first for first, _ in wins} & {second for _, second in wins}
-    for place, index in index_of.items():
-        if index in scored and len(scored) > 1:
-            won = [share for at, other in index_of.items() if at != place for share in _shares_won(wins, index, other)]
-            result.scores[place] = round(fmean(won), 12)
+    result.score(wins, index_of)
     if ranking := result.ranking:
         wanted, most = dict.fromkeys(met), budget or _MOST_CALLS_PER_RESPONSE * size
         for number, (first, second) in enumerate([(ranking[0], ranking[-1]), *preferred]):
@@ -216,14 +218,6 @@ async def _rank_by_matches(
 
 def _plays_all(size: int, strategy: str, budget: int | None) -> bool:
     return size < 3 or strategy == "all_pairs" or Schedule("swiss", size, 1, budget).swiss_calls >= size * (size - 1)
-
-
-def _shares_won(wins: dict[Places, float], index: int, other: int) -> list[float]:
-    """What `index` won from `other` in each order that was judged."""
-    if index == other:
-        return [0.5, 0.5]
-    first, second = wins.get((index, other)), wins.get((other, index))
-    return [*([] if first is None else [first]), *([] if second is None else [1 - second])]
 
 
 def judge_pair(

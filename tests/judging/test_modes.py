@@ -79,6 +79,13 @@ def test_an_untrained_local_model_gives_its_own_probabilities_and_reads_a_respon
     assert grade.completion_tokens == 10 and sum(read) < 2 * len(prompts[0])
 
 
+def test_broken_weights_give_no_verdict(tiny_model):
+    with Grader.load(tiny_model, mode="token") as grader:
+        grader.client.load()
+        grader.client._engine.get_input_embeddings().weight.data.fill_(math.nan)
+        assert grader.grade("?", "a", ["red"]).failure == "unparsable"
+
+
 def test_a_local_model_is_held_to_a_letter_in_direct_and_does_not_think_first(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     template = "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>{% endfor %}"

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -106,17 +106,6 @@ def _sample_next_token(generations: Sequence[Generation], logits: torch.Tensor) 
         generation.logprobs.append(logprob)
 
 
-class Decoder(Protocol):
-    def prefill(self, prompts: Prompts, owners: Sequence[int], max_tokens: int) -> torch.Tensor:
-        """Read each prompt once. Row `i` continues `prompts[owners[i]]`. Returns each row's first logits."""
-
-    def step(self, tokens: torch.Tensor) -> torch.Tensor:
-        """Add one token to each row, and return the next logits."""
-
-    def keep(self, rows: torch.Tensor) -> None:
-        """Go on with these rows alone. One that is named twice becomes two."""
-
-
 def decoder_for(model: Any, image_inputs: Mapping[str, Any] | None = None) -> Decoder:
     return SharedPrefixDecoder(model) if can_share_prefixes(model) else CopiedPrefixDecoder(model, image_inputs)
 
@@ -137,6 +126,7 @@ class CopiedPrefixDecoder:
         self._model, self._image_inputs = model, image_inputs or {}
 
     def prefill(self, prompts: Prompts, owners: Sequence[int], max_tokens: int) -> torch.Tensor:
+        """Read each prompt once. Row `i` continues `prompts[owners[i]]`. Returns each row's first logits."""
         self._cache: Any = None
         self._offsets = self._tensor([[0]] * len(prompts))
         if max_tokens == 1 and len(prompts) > 1 and not self._image_inputs and reads_shared_start_once(self._model):
@@ -158,12 +148,14 @@ class CopiedPrefixDecoder:
         return logits[list(owners), -1]
 
     def step(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Add one token to each row, and return the next logits."""
         self._mask = functional.pad(self._mask, (0, 1), value=1)
         self._tokens = torch.cat((self._tokens, tokens[:, None].to(self._model.device)), 1)
         # A state-space model keeps no cache of this kind, and reads its rows again.
         return self._forward(self._tokens if self._cache is None else self._tokens[:, -1:])[:, -1]
 
     def keep(self, rows: torch.Tensor) -> None:
+        """Go on with these rows alone. One that is named twice becomes two."""
         rows = rows.to(self._model.device)
         self._tokens, self._mask, self._offsets = self._tokens[rows], self._mask[rows], self._offsets[rows]
         if self._cache is not None:
@@ -195,3 +187,6 @@ class CopiedPrefixDecoder:
 
     def _tensor(self, rows: Any) -> torch.Tensor:
         return torch.tensor(rows, device=self._model.device)
+
+
+Decoder = SharedPrefixDecoder | CopiedPrefixDecoder

@@ -15,14 +15,14 @@ from functools import cached_property
 from typing import Any
 
 from rubric_rm.clients.base import CONTEXT_FULL, Client, Completion, Request, check_kind
-from rubric_rm.clients.dialect import alternating
+from rubric_rm.clients.dialect import render_any_roles
 from rubric_rm.clients.local.checkpoint import Checkpoint
 from rubric_rm.clients.replies import probability_of_a
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.images import open_image
 from rubric_rm.core.judgment import Failure
 from rubric_rm.formats import Format
-from rubric_rm.vision import is_processor, load_tokenizer, process, render_chat, text_side
+from rubric_rm.vision import is_processor, load_tokenizer, process, text_side
 
 # The log-probabilities of the likeliest tokens at one position.
 TopLogprobs = Mapping[int, float]
@@ -56,8 +56,6 @@ class Job:
 
 class LocalClient(Client):
     """Loads on the first call, so that a run which is refused, finished or cached never pays for the weights."""
-
-    needs_chat_template = True
 
     def __init__(self, checkpoint: Checkpoint, concurrency: int) -> None:
         self.name, self.identity, self.concurrency = checkpoint.source, checkpoint.identity, concurrency
@@ -138,9 +136,8 @@ class LocalClient(Client):
             job.tokens = self._encode(job.prompt + request.choices[0], job.images)[: at - len(first)]
             job.allowed, job.limit = (first[at], second[at]), 1
         else:
-            job.prompt = self._render(request.messages, len(job.images), open_turn=True) + self._encodable(
-                request.prefill
-            )
+            opened = self._render(request.messages, len(job.images), open_turn=True)
+            job.prompt = opened + self._encodable(request.prefill)
             job.tokens, job.limit = self._encode(job.prompt, job.images), request.sampling.max_new_tokens
         if context := self._context_length():
             job.limit = min(job.limit, context - len(job.tokens))
@@ -165,10 +162,10 @@ class LocalClient(Client):
         done = Completion(prompt=job.prompt, prompt_tokens=len(job.tokens), completion_tokens=len(tokens))
         if job.allowed:
             first, second = (top_logprobs[0].get(token, math.nan) for token in job.allowed)
-            chance = (1 + math.tanh((first - second) / 2)) / 2 if request.wants_chance else None
-            # Broken weights give NaN, and then a token that is neither choice.
-            text = dict(zip(job.allowed, request.choices, strict=True)).get(tokens[0], "")
-            return job.settle(replace(done, text=text, chance_of_a=chance))
+            chance = (1 + math.tanh((first - second) / 2)) / 2
+            # Broken weights give NaN, and so no answer.
+            text = "" if math.isnan(chance) else request.choices[job.allowed.index(tokens[0])]
+            return job.settle(replace(done, text=text, chance_of_a=chance if request.wants_chance else None))
         if top_logprobs and request.wants_chance:
             chance = probability_of_a(
                 [decode([token]) for token in tokens],
@@ -189,33 +186,12 @@ class LocalClient(Client):
         return before or self._render(request.messages, len(request.images), open_turn=True)
 
     def _render(self, messages: Sequence[Mapping[str, Any]], images: int, *, open_turn: bool) -> str:
-        from jinja2 import TemplateError
-
-        chats = [messages, alternating(messages)]
-        if any(turn["role"] == "system" for turn in messages) and self._drops_system_turn:
-            del chats[0]
-        for chat in chats:
-            try:
-                return self._encodable(render_chat(self._processor, chat, images, open_turn=open_turn))
-            except TemplateError as error:
-                reason = error
-        raise RubricRMError(f"The chat template of {self.name} refuses the prompt: {reason}. Try another --format.")
+        return self._encodable(render_any_roles(self.name, self._processor, messages, images, open_turn=open_turn))
 
     @staticmethod
     def _encodable(text: str) -> str:
         """A tokenizer refuses lone surrogates, which a program's strings can hold."""
         return _SURROGATE.sub("\ufffd", text)
-
-    @cached_property
-    def _drops_system_turn(self) -> bool:
-        """Some templates pass over a role that they do not know, and the judge would get no instructions."""
-        from jinja2 import TemplateError
-
-        chat = [{"role": "system", "content": "Instructions of ours"}, {"role": "user", "content": "Hi"}]
-        try:
-            return chat[0]["content"] not in render_chat(self._processor, chat, 0, open_turn=True)
-        except TemplateError:
-            return False
 
     @property
     def _tokenizer(self) -> Any:
@@ -228,15 +204,19 @@ class LocalClient(Client):
             tokenizer = load_tokenizer(
                 self._checkpoint.source, revision=self._checkpoint.revision, trust_remote_code=False
             )
-        if self.needs_chat_template and not tokenizer.chat_template:
+        if not (tokenizer.chat_template or self._checkpoint.is_scalar):
             raise RubricRMError(f"{self.name} has no chat template. Use an instruction-tuned model as the judge.")
         return tokenizer
 
     @cached_property
     def _special_tokens(self) -> tuple[str, ...]:
-        # Added tokens that are not marked special can still be markup, as Qwen's <tool_call> is.
-        added = self._tokenizer.added_tokens_decoder.values()
-        marked = {token.content for token in added if token.special or token.content.startswith(("<", "["))}
+        # Added tokens that are not marked special can still be markup, as Qwen's <tool_call> is. A reward model was
+        # trained on such markup as it stands, so for it only the tokens that could forge a turn count.
+        added, openings = (
+            self._tokenizer.added_tokens_decoder.values(),
+            () if self._checkpoint.is_scalar else ("<", "["),
+        )
+        marked = {token.content for token in added if token.special or token.content.startswith(openings)}
         return tuple(sorted(token for token in {*marked, *self._tokenizer.all_special_tokens} if token.strip()))
 
     @contextmanager

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from functools import cached_property
 from importlib.util import find_spec
 from itertools import accumulate, count, pairwise, takewhile
 from typing import Any
@@ -132,8 +131,6 @@ class TransformersClient(_BatchingClient):
 class ClassifierClient(_BatchingClient):
     """A reward model without a chat template is given two texts, the prompt and the response, as a cross-encoder is."""
 
-    needs_chat_template = False
-
     def _load(self) -> Any:
         from transformers import AutoModelForSequenceClassification
 
@@ -194,12 +191,6 @@ class ClassifierClient(_BatchingClient):
             logits = model(input_ids=padded([job.tokens for job in batch], pad), **inputs).logits
         for job, reward in zip(batch, logits[:, 0].float().tolist(), strict=True):
             job.settle(rewarded(reward, len(job.tokens)))
-
-    @cached_property
-    def _special_tokens(self) -> tuple[str, ...]:
-        """Only those that could forge a turn. The model was trained on plain markup, such as <think>, as it stands."""
-        added = (token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special)
-        return tuple(sorted(token for token in {*added, *self._tokenizer.all_special_tokens} if token.strip()))
 
 
 def _load_weights(auto_class: Any, checkpoint: Checkpoint, *, with_head: bool = True, **options: Any) -> Any:

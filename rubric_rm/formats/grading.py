@@ -151,7 +151,7 @@ class GradedResponse:
         """`numbers` in double brackets are escaped only where they are verdicts. Elsewhere "[[1]]" is a citation."""
         reference = [("Reference answer, known to be good", self.prompt.reference)] if self.prompt.reference else []
         markup = rf"{_MARKUP}|\[{numbers}\]\]" if numbers else _MARKUP
-        sections = [*reference, ("Response", self.response), *asked]
+        sections: list[Section] = [*reference, ("Response", self.response), *asked]
         return headed_chat(instructions, self.prompt, sections, tokens=self.tokens, markup=markup)
 
 

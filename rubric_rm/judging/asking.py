@@ -8,7 +8,7 @@ import os
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, closing, nullcontext
 from copy import copy
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -34,7 +34,7 @@ _RETRY_TEMPERATURE = 0.6
 _MOST_REMEMBERED = 8192
 _OPTIONS = ("sampling", "reask", "reask_sleep_s", "log", "shares_calls", "principle", "through")
 _MORE_CONTEXT = "Use a model with a longer context, or raise the server's (--max-model-len, OLLAMA_CONTEXT_LENGTH)."
-_REMEDIES = {
+_REMEDIES: dict[str, str] = {
     Failure.UNPARSABLE: "Check --format, and that the model was trained for it.",
     Failure.TRUNCATED: "Raise --max-new-tokens.",
     Failure.CONTEXT_OVERFLOW: _MORE_CONTEXT,
@@ -132,7 +132,7 @@ class Answerer:
     def opened(cls: type[_Self], given: Any, **options: Any) -> AbstractContextManager[_Self]:
         """`of` for a `with` block, which closes a model only if it was loaded here."""
         found = cls.of(given, **options)
-        return found if isinstance(given, str | os.PathLike) else nullcontext(found)
+        return closing(found) if isinstance(given, str | os.PathLike) else nullcontext(found)
 
     async def answer(self, question: Question[T], *, vote: int = 0, slot: Slot = nullcontext) -> Answer[T]:
         """Ask `question` and read the reply. Answers that differ in `vote` are separate samples."""

@@ -17,7 +17,7 @@ from pathlib import Path
 from rubric_rm import Pair
 from rubric_rm.formats import Format
 from rubric_rm.formats.builtin import PARSERS
-from rubric_rm.rewards.files import judge_reward_files
+from rubric_rm.rewards.openrlhf import judge_reward_files
 
 IMPORT_MS, HOSTILE_MS, PER_SECOND = 100, 10, 20_000
 # Rewards that check each quote against its response do more work than the throughput target was set for.

@@ -184,7 +184,7 @@ class _Parser:
                 return (Message(role, ""),)
             if role == "assistant":
                 # Whoever wrote an answer, a person included, wrote it as the assistant.
-                value = {key: field for key, field in value.items() if _snake(key) not in _ROLE_KEYS}
+                value = {key: field for key, field in value.items() if snake_case(key) not in _ROLE_KEYS}
         return _closed(self._message(value, role, ()))
 
     def _message(self, message: Any, default_role: str, before: Sequence[Message]) -> Sequence[Message]:
@@ -210,7 +210,7 @@ class _Parser:
         thinking = _first(fields, _THINKING_KEYS) if role == "assistant" else None
         if fields.get("audio"):
             raise BadMessage("not_text", "A turn holds audio, which a judge cannot see.")
-        if not (calls or thinking or any(_snake(key) in _TEXT_KEYS for key in message)):
+        if not (calls or thinking or any(snake_case(key) in _TEXT_KEYS for key in message)):
             raise BadMessage("malformed", f"A turn has no content, only the fields {list(message)!r:.80}.")
         content = _first(fields, (*_TEXT_KEYS, "refusal"))
         if role == CALL:
@@ -378,11 +378,12 @@ def _plain(value: Any) -> Any:
 def _fields(value: Any) -> dict[str, Any]:
     """An object's fields in one spelling, less the nulls that a table gives it for the fields of its neighbours."""
     items = value.items() if isinstance(value, Mapping) else ()
-    return {_snake(key): _plain(field) for key, field in items if field is not None}
+    return {snake_case(key): _plain(field) for key, field in items if field is not None}
 
 
 @lru_cache(maxsize=1024)
-def _snake(key: object) -> str:
+def snake_case(key: object) -> str:
+    """`Chosen Response`, `chosenResponse` and ` chosen-response` are all `chosen_response`."""
     return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(key)).lower()).strip("_")
 
 
@@ -438,10 +439,6 @@ def tools_turn(tools: Any) -> Episode:
     if not (tools := _plain(tools)) or tools != tools or str(tools).strip() in ("", "[]"):
         return ()
     return (Message("system", f"Tools: {tools if isinstance(tools, str) else as_json(tools)}"),)
-
-
-def is_image_part(part: Mapping[Any, Any]) -> bool:
-    return _kind(_fields(part)) == "image"
 
 
 def image_parts(value: Any) -> Iterator[Any]:

@@ -7,13 +7,11 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from rubric_rm.core.episode import public
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.judgment import Failure, Judgment
-from rubric_rm.core.pair import Pair, Verdict
-from rubric_rm.formats.render import Chat, escape, escaped_pair, escaper, with_image_markers, write_pair
+from rubric_rm.core.pair import Failure, Judgment, Pair, Verdict
+from rubric_rm.formats.render import Chat, escape, escaped_pair, escaper, token_escaper, with_image_markers, write_pair
 
 PRINCIPLE_HEADING = "Judge by this principle:\n"
 RUBRIC_HEADING = "The rubric for this request is given. Judge by it, and add no criteria of your own:\n"
@@ -58,9 +56,9 @@ class Format(ABC):
         return frozenset()
 
     @property
-    def marker_pattern(self) -> re.Pattern[str] | None:
+    def marker_patterns(self) -> tuple[re.Pattern[str], ...]:
         """For markers that have many spellings: what stands before the place where each is broken up."""
-        return None
+        return ()
 
     @property
     def grammar(self) -> str:
@@ -95,14 +93,17 @@ class Format(ABC):
         if type(self).messages is Format.messages:
             chat = self._messages(pair, tokens)
         else:  # a format that writes its own chat is handed text that is safe to write
-            chat = self.messages(escaped_pair(pair, escaper(tokens)) if tokens else _public(pair))
-        return self.with_principle(chat, principle, tokens) if principle else chat
+            chat = self.messages(escaped_pair(pair, escaper(tokens)))
+        return self._under(principle, chat, tokens)
 
-    def _patterns(self) -> tuple[re.Pattern[str], ...]:
-        return (self.marker_pattern,) if self.marker_pattern else ()
+    def _under(self, principle: str | None, chat: Chat, tokens: Sequence[str]) -> Chat:
+        if not principle:
+            return chat
+        rare = [token for token in tokens if escape(token) == token]  # `with_principle` escapes the others
+        return self.with_principle(chat, token_escaper(rare)(principle) if rare else principle)
 
     def _messages(self, pair: Pair, tokens: Sequence[str]) -> Chat:
-        pair = escaped_pair(pair, escaper((*tokens, *self.markers), patterns=self._patterns()))
+        pair = escaped_pair(pair, escaper((*tokens, *self.markers), patterns=self.marker_patterns))
         chat = self._chat(pair)
         if (pair.rubric or pair.reference) and (given := self._given(pair)):
             chat = _before_judged_text(chat, given)
@@ -117,9 +118,9 @@ class Format(ABC):
         """The chat for a pair whose text is escaped already."""
         return [{"role": "system", "content": self.instructions}, {"role": "user", "content": write_pair(pair)}]
 
-    def with_principle(self, messages: Chat, principle: str, tokens: Sequence[str] = ()) -> Chat:
+    def with_principle(self, messages: Chat, principle: str) -> Chat:
         """`messages`, from this format, with a standard for the judge to apply, placed before all judged text."""
-        return _before_judged_text(messages, f"{PRINCIPLE_HEADING}{escape(principle, tokens)}")
+        return _before_judged_text(messages, f"{PRINCIPLE_HEADING}{escape(principle)}")
 
     @abstractmethod
     def parse(self, text: str, prompt: str = "", *, strict: bool = False) -> Judgment:
@@ -142,10 +143,6 @@ class Format(ABC):
     def _sample_pairs(self) -> list[Pair]:
         """Enough pairs to bring out all of the wording."""
         return [_SAMPLE]
-
-
-def _public(pair: Pair) -> Pair:
-    return replace(pair, conversation=public(pair.conversation), a=public(pair.a), b=public(pair.b))
 
 
 def _before_judged_text(messages: Chat, text: str) -> Chat:

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import islice
 
-from rubric_rm.core.judgment import Failure, Judgment
 from rubric_rm.core.marks import CONTROL_TOKEN, has_control_token, is_blank
-from rubric_rm.core.pair import Verdict, opposite
+from rubric_rm.core.pair import Failure, Judgment, Verdict, opposite
 
 # Room for a closing fence and a sentence or two, but not for a model that fails to stop.
 MAX_TRAILING_CHARACTERS = 400
@@ -18,6 +17,17 @@ MAX_TRAILING_CHARACTERS = 400
 _CHOICES = ("answer", "type", "solution")
 _ANSWER = re.compile(r"<answer>\s*\[\[([AB])\]\]\s*</answer>")
 _OPENING_QUOTES = frozenset("\"'`“‘«「")
+
+# The shortest instructions and the verdict. Every format says at least this, whatever its wording.
+_BARE = "Which response is better? Write rubric, eval, then answer with A or B. The response A is better than B."
+_LIST_MARKERS = r"^[ \t>*#-]{0,12}(?:\(?(?:\d{1,3}|[ivx]{1,4})[.)](?:[ \t]{1,8}|$))+"
+_MARKUP = rf"{CONTROL_TOKEN}|<\\?/?[\w-]{{1,24}} ?/?>|&#?\w{{2,8}};|\\[a-z]{{2,12}}(?=\{{)"
+# A lone Latin letter is a response's name or an item's. Only the group is a word or a number.
+_WORD = re.compile(rf"{_LIST_MARKERS}|{_MARKUP}|([^\W\d_]{{2,40}}|\d{{1,40}}|[^\W\d_A-Za-zＡ-ｚ])", re.MULTILINE)
+# Judged text cannot hold these tags, so what a prompt has between them is an example of the layout, or a rulebook.
+_EXAMPLE = re.compile(r"<(\w{1,24})>[^<]*</\1>|(?s:<rulebook>.*</rulebook>)")
+_LONGEST_EXAMPLE = 300
+_SHORTEST_COPY = 4
 
 
 def conclude(text: str, reply: str, flaw: str | None, *, rubric: str = "", reasoning: str = "") -> Judgment:
@@ -144,18 +154,6 @@ def _is_quoted(text: str, position: int) -> bool:
     if position < 2 or text[position - 1] not in _OPENING_QUOTES:
         return False
     return text[position - 2].isspace() or text[position - 2] in "(:"
-
-
-# The shortest instructions and the verdict. Every format says at least this, whatever its wording.
-_BARE = "Which response is better? Write rubric, eval, then answer with A or B. The response A is better than B."
-_LIST_MARKERS = r"^[ \t>*#-]{0,12}(?:\(?(?:\d{1,3}|[ivx]{1,4})[.)](?:[ \t]{1,8}|$))+"
-_MARKUP = rf"{CONTROL_TOKEN}|<\\?/?[\w-]{{1,24}} ?/?>|&#?\w{{2,8}};|\\[a-z]{{2,12}}(?=\{{)"
-# A lone Latin letter is a response's name or an item's. Only the group is a word or a number.
-_WORD = re.compile(rf"{_LIST_MARKERS}|{_MARKUP}|([^\W\d_]{{2,40}}|\d{{1,40}}|[^\W\d_A-Za-zＡ-ｚ])", re.MULTILINE)
-# Judged text cannot hold these tags, so what a prompt has between them is an example of the layout, or a rulebook.
-_EXAMPLE = re.compile(r"<(\w{1,24})>[^<]*</\1>|(?s:<rulebook>.*</rulebook>)")
-_LONGEST_EXAMPLE = 300
-_SHORTEST_COPY = 4
 
 
 def content_flaw(name: str, content: str, prompt: str, instructions: str = "") -> str | None:

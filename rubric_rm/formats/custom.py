@@ -8,8 +8,7 @@ from functools import lru_cache
 
 from rubric_rm.core.episode import ROLES
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.judgment import Judgment
-from rubric_rm.core.pair import Message, Pair
+from rubric_rm.core.pair import Judgment, Message, Pair
 from rubric_rm.formats.base import Format
 from rubric_rm.formats.blocks import is_copy
 from rubric_rm.formats.builtin import PARSERS, parser_named
@@ -196,8 +195,8 @@ class CustomFormat(Format):
         return self._template.given
 
     @property
-    def marker_pattern(self) -> re.Pattern[str] | None:
-        return self.parser_format.marker_pattern
+    def marker_patterns(self) -> tuple[re.Pattern[str], ...]:
+        return (*self.parser_format.marker_patterns, self._template.line_openings)
 
     @property
     def grammar(self) -> str:
@@ -205,9 +204,6 @@ class CustomFormat(Format):
 
     def may_be_draft(self, text: str, prompt: str = "") -> bool:
         return self.parser_format.may_be_draft(text, prompt)
-
-    def _patterns(self) -> tuple[re.Pattern[str], ...]:
-        return (*super()._patterns(), self._template.line_openings)
 
     def _chat(self, pair: Pair) -> list[dict[str, str]]:
         return self._template.fill(pair)

@@ -24,6 +24,27 @@ _SYSTEM = ("system_prompt", "system_template", "system_message", "system")
 _USER = ("user_template", "prompt_template", "user_prompt", "user", "template", "prompt")
 _LONGEST_SUM = 1_000_000
 
+GIVEN = frozenset({"rubric", "reference"})
+_COMPLETE = ({"prompt", "response_a", "response_b"}, {"conversation_a", "conversation_b"}, {"pair"})
+_OURS = "pair|prompt|response_[ab]|conversation_[ab]"
+_SIDE = "(?:assistant_)?(?:response|answer|output|completion)_?"
+_SPELLINGS = {
+    "prompt": "prompt|question|instruction|input|query|user_(?:input|prompt|query|question)",
+    "response_a": f"{_SIDE}[a1]",
+    "response_b": f"{_SIDE}[b2]",
+    "conversation_a": "conversation_?[a1]",
+    "conversation_b": "conversation_?[b2]",
+    "pair": "pair",
+    "rubric": "(?:score_)?rubrics?|rubric_objective|orig_criteria",
+    "reference": "reference|reference_(?:answer|response)|ref_answer(?:_1)?",
+}
+_OUR_NAMES, _OUR_NAMES_AND_GIVEN = (re.compile(rf"\{{({names})\}}") for names in (_OURS, f"{_OURS}|rubric|reference"))
+# As str.format and as Jinja write one.
+_FIELD = re.compile(r"\{\{ ?([A-Za-z]\w{0,40}) ?\}\}|\{([A-Za-z]\w{0,40})\}")
+
+# About 250,000 tokens, and all of it goes into every prompt.
+MAX_BYTES = 1_000_000
+
 
 def files_in(setting: str) -> list[tuple[str, str]]:
     """Each path and the names in it, from `FILE`, `FILE#NAMES` or `FILE#SYSTEM,FILE#USER`."""
@@ -124,25 +145,6 @@ def _constants(statements: Iterable[ast.stmt]) -> dict[str, Any]:
     return names
 
 
-GIVEN = frozenset({"rubric", "reference"})
-_COMPLETE = ({"prompt", "response_a", "response_b"}, {"conversation_a", "conversation_b"}, {"pair"})
-_OURS = "pair|prompt|response_[ab]|conversation_[ab]"
-_SIDE = "(?:assistant_)?(?:response|answer|output|completion)_?"
-_SPELLINGS = {
-    "prompt": "prompt|question|instruction|input|query|user_(?:input|prompt|query|question)",
-    "response_a": f"{_SIDE}[a1]",
-    "response_b": f"{_SIDE}[b2]",
-    "conversation_a": "conversation_?[a1]",
-    "conversation_b": "conversation_?[b2]",
-    "pair": "pair",
-    "rubric": "(?:score_)?rubrics?|rubric_objective|orig_criteria",
-    "reference": "reference|reference_(?:answer|response)|ref_answer(?:_1)?",
-}
-_OUR_NAMES, _OUR_NAMES_AND_GIVEN = (re.compile(rf"\{{({names})\}}") for names in (_OURS, f"{_OURS}|rubric|reference"))
-# As str.format and as Jinja write one.
-_FIELD = re.compile(r"\{\{ ?([A-Za-z]\w{0,40}) ?\}\}|\{([A-Za-z]\w{0,40})\}")
-
-
 def shows_pair(names: Iterable[str]) -> bool:
     used = set(names)
     return any(needed <= used for needed in _COMPLETE)
@@ -183,10 +185,6 @@ def _split_published(text: str) -> list[str]:
     if len(parts) > 1 and not is_jinja and not re.search("[{}]", re.sub(r"\{\{|\}\}", "", " ".join(parts[::2]))):
         parts[::2] = [part.replace("{{", "{").replace("}}", "}") for part in parts[::2]]
     return parts
-
-
-# About 250,000 tokens, and all of it goes into every prompt.
-MAX_BYTES = 1_000_000
 
 
 def read_text_file(name: str, purpose: str) -> str:

@@ -1,4 +1,4 @@
-"""OpenRLHF's calling convention for reward files, which has changed several times."""
+"""Reward files: OpenRLHF's calling convention, which has changed several times, and where the shipped ones are."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from rubric_rm.formats import Format
@@ -14,6 +15,13 @@ from rubric_rm.rewards.completion import extract_completion
 from rubric_rm.rewards.scoring import LOG_KEYS, Score, make_scorer
 
 RewardFunc = Callable[[Sequence[str], Sequence[str], Sequence[object]], Any]
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel holds them inside the package, and a checkout beside it.
+_FOLDER = (_PACKAGE if (_PACKAGE / "reward_functions").is_dir() else _PACKAGE.parent) / "reward_functions"
+_FOR_POLICIES = ("baseline", "criteria", "verifier", "writer")  # these ask a judge
+_FOR_GRADERS = "grader"
+COHORT_AGENT = _FOLDER / "agent_cohort.py"
 
 
 def make_reward_func(format: str | Format = "rubric", *, strict: bool = False, rule: str = "joint") -> RewardFunc:
@@ -118,3 +126,23 @@ def _warn_of_bad_labels(wanted: str) -> None:
         "Check --data.label_key, and drop ties with `rubric-rm prepare`.",
         wanted,
     )
+
+
+def shipped_reward_files() -> dict[str, Path]:
+    """Each `reward_function_NAME.py` by its NAME."""
+    return {path.stem.removeprefix("reward_function_"): path for path in sorted(_FOLDER.glob("reward_function_*.py"))}
+
+
+def judge_reward_files() -> dict[str, Path]:
+    return {name: path for name, path in shipped_reward_files().items() if name not in (*_FOR_POLICIES, _FOR_GRADERS)}
+
+
+def policy_reward_files() -> dict[str, Path]:
+    return {name: path for name, path in shipped_reward_files().items() if name in _FOR_POLICIES}
+
+
+@cache
+def shipped_name(reward: str | None) -> str | None:
+    """The NAME of a shipped reward that is given by name or by path, with "cohort" for the agent."""
+    files = {**shipped_reward_files(), "cohort": COHORT_AGENT}
+    return next((name for name, path in files.items() if reward in (name, str(path))), None)

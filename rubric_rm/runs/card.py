@@ -25,6 +25,14 @@ from rubric_rm.runs.folder import CHECKPOINTS_FOLDER, MODEL_FOLDER, RUN_FILE, Ru
 
 _SAVED_STEP = re.compile(r"(?:best_)?global_step(\d+)_hf")
 
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_IN_HUB_CACHE = re.compile(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/")
+# Numbers and short words: no path, address or key has this shape.
+_PLAIN_VALUE = re.compile(r"[\w.+-]{1,24}")
+_UNLISTED_FLAGS = ("logger.", "ckpt.", "verbose_", *MODEL_FLAG.values(), *DATA_FLAG.values())
+_PACKAGES = ("python", "rubric-rm", "openrlhf", "torch", "transformers", "deepspeed", "vllm", "peft")
+_METHODS = {"ppo": "reinforcement learning", "sft": "supervised fine-tuning", "dpo": "direct preference optimisation"}
+
 
 @dataclass(frozen=True)
 class Run:
@@ -110,15 +118,6 @@ class Run:
     def _output(self, flag: str, default: str) -> Path:
         recorded = value_of(self.record.flags, flag)
         return self.locate(recorded) if recorded else self.folder / default
-
-
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_IN_HUB_CACHE = re.compile(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/")
-# Numbers and short words: no path, address or key has this shape.
-_PLAIN_VALUE = re.compile(r"[\w.+-]{1,24}")
-_UNLISTED_FLAGS = ("logger.", "ckpt.", "verbose_", *MODEL_FLAG.values(), *DATA_FLAG.values())
-_PACKAGES = ("python", "rubric-rm", "openrlhf", "torch", "transformers", "deepspeed", "vllm", "peft")
-_METHODS = {"ppo": "reinforcement learning", "sft": "supervised fine-tuning", "dpo": "direct preference optimisation"}
 
 
 def model_card(run: Run, step: int, format: Format | None, merged_adapter: bool) -> str:

@@ -1,9 +1,13 @@
-"""`rubric-rm export`: a run's model as a folder that stands on its own."""
+"""`rubric-rm export`: a run's model as a folder that stands on its own, and is fit for inference."""
 
 from __future__ import annotations
 
 import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,16 +17,22 @@ from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import built_aside, check_version, require_movable, write_json
 from rubric_rm.core.options import Option, argument
 from rubric_rm.core.progress import Progress, no_progress
-from rubric_rm.formats.registry import read_format, write_format
+from rubric_rm.formats.registry import FORMAT_FILE, read_format, write_format
 from rubric_rm.hub import push_folder
 from rubric_rm.runs.card import Run, model_card
 from rubric_rm.runs.drift import drift
 from rubric_rm.runs.findings import audit_findings, warnings_of
 from rubric_rm.runs.folder import find_runs
-from rubric_rm.runs.weights import is_adapter, write_model
+from rubric_rm.vision import sees_images
 
 EXPORT_FILE = "export.json"
 _VERSION = 1
+
+_SETTINGS = ("*.json", "*.jinja", "additional_chat_templates/*.jinja", "*.model", "*.tiktoken", "merges.txt", "*.py")
+_INDEX = "model.safetensors.index.json"
+# Where the model was loaded from, and the length at which the trainer last cut a text.
+_LEFTOVERS = {"_name_or_path", "name_or_path", "is_local", "local_files_only"}
+_TOKENIZER_LEFTOVERS = {"max_length", "stride", "truncation_strategy"}
 
 
 @dataclass(frozen=True)
@@ -76,7 +86,7 @@ def export(
     if not unchanged:
         _may_replace(out, overwrite)
         with built_aside(out, lambda _: _may_replace(out, overwrite)) as folder:
-            write_model(source, folder, (base_model or trained.base_model()) if adapter else None, progress)
+            _write_model(source, folder, (base_model or trained.base_model()) if adapter else None, progress)
             if format:
                 write_format(format, folder)
             (folder / "README.md").write_text(model_card(trained, step, format, adapter), encoding="utf-8")
@@ -131,3 +141,114 @@ def _files(folder: Path) -> list[str]:
 def _strangers(folder: Path, record: dict[str, Any] | None) -> list[str]:
     own = {EXPORT_FILE, *record["files"]} if record else set()
     return [name for name in _files(folder) if name not in own]
+
+
+def is_adapter(source: Path) -> bool:
+    return (source / "adapter_config.json").is_file()
+
+
+def _write_model(source: Path, folder: Path, base_model: str | None, progress: Progress) -> None:
+    """Fill `folder` from `source`. Only an adapter, which has a `base_model`, needs PyTorch: others are copied."""
+    for path in (path for pattern in _SETTINGS for path in source.glob(pattern)):
+        if not path.name.startswith((".", "adapter_")) and path.name != FORMAT_FILE:
+            (folder / path.relative_to(source)).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, folder / path.relative_to(source))
+    with _reading(source):
+        ends = _end_tokens(source, folder)
+        if base_model:
+            progress("Merging the adapter", 0, None)
+            _merge(source, base_model, folder)
+        else:
+            _copy_weights(source, folder, progress)
+        _settle_configs(folder, ends)
+
+
+def _copy_weights(source: Path, folder: Path, progress: Progress) -> None:
+    from safetensors import safe_open
+
+    shards = sorted(set(_read(source / _INDEX).get("weight_map", {}).values())) or ["model.safetensors"]
+    for done, name in enumerate(Path(shard).name for shard in shards):
+        progress("Copying the weights", done, len(shards))
+        with safe_open(source / name, "numpy"):  # refuses a file that was cut short
+            shutil.copyfile(source / name, folder / name)
+
+
+def _merge(adapter: Path, base_model: str, folder: Path) -> None:
+    if not (find_spec("torch") and find_spec("peft")):
+        raise RubricRMError("Merging a LoRA adapter needs PyTorch and peft. Install the cpu or gpu extra of rubric-rm.")
+    if is_adapter(Path(base_model)):
+        raise RubricRMError(f"The base model {base_model} is an adapter too. Export it, and pass that as --base-model.")
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    with _reading(base_model, "Name the model that the adapter was trained on with --base-model."):
+        kind = AutoModelForImageTextToText if sees_images(base_model) else AutoModelForCausalLM
+        base = kind.from_pretrained(base_model, dtype="auto", trust_remote_code=False)
+    with _reading(adapter, f"Check that it is whole, and was trained on {base_model}, or pass --base-model."):
+        merged = PeftModel.from_pretrained(base, str(adapter), torch_device="cpu").merge_and_unload(safe_merge=True)
+    merged.save_pretrained(folder)
+
+
+def _end_tokens(source: Path, folder: Path) -> list[int]:
+    """The tokenizer's end token, and the one that closes an assistant's turn, which a base model's config omits."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if not tokenizer.chat_template:
+        raise RubricRMError(
+            f"{source} has no chat template, so it cannot be served. Put the one that it was trained with there, as "
+            "chat_template.jinja."
+        )
+    chat = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Final answer"}]
+    closing = tokenizer.apply_chat_template(chat, tokenize=False).rpartition("Final answer")[2].strip()
+    first = tokenizer.encode(closing, add_special_tokens=False)[:1]
+    special = {id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
+    return [tokenizer.eos_token_id, *(id for id in first if id in special)]
+
+
+def _settle_configs(folder: Path, ends: list[int]) -> None:
+    config: dict[str, Any] = _without(_read(folder / "config.json"), _LEFTOVERS) | {"use_cache": True}
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"] = _without(config["text_config"], _LEFTOVERS) | {"use_cache": True}
+    write_json(folder / "config.json", config)
+    old = _read(folder / "generation_config.json")
+    for listed in (old.get("eos_token_id"), config.get("eos_token_id")):
+        ends = [*ends, *(listed if isinstance(listed, list) else [listed])]
+    # vLLM would apply the base model's repetition penalty and top-k, which training never used, to every request.
+    generation = {key: old.get(key, config.get(key)) for key in ("bos_token_id", "pad_token_id")}
+    generation |= {"eos_token_id": [id for id in dict.fromkeys(ends) if id is not None], "use_cache": True}
+    write_json(
+        folder / "generation_config.json", {key: value for key, value in generation.items() if value is not None}
+    )
+    path = folder / "tokenizer_config.json"
+    write_json(path, _without(_read(path), _LEFTOVERS | _TOKENIZER_LEFTOVERS))
+    # Servers that read this file directly would cut every prompt at the training length.
+    if (core := _read(folder / "tokenizer.json")).get("truncation") or core.get("padding"):
+        text = json.dumps(core | {"truncation": None, "padding": None}, ensure_ascii=False)
+        (folder / "tokenizer.json").write_text(text, encoding="utf-8")
+
+
+def _without(settings: dict[str, Any], keys: set[str]) -> dict[str, Any]:
+    paths = {
+        key for key, value in settings.items() if key.endswith(("_file", "_path", "_dir")) and isinstance(value, str)
+    }
+    return {key: value for key, value in settings.items() if key not in keys and key not in paths}
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+
+
+@contextmanager
+def _reading(model: str | Path, remedy: str = "If it is still being saved, wait; or pass --step.") -> Iterator[None]:
+    try:
+        yield
+    except RubricRMError:
+        raise
+    except Exception as error:  # a damaged model raises whatever its file's reader does
+        if isinstance(error, OSError) and error.errno:
+            raise  # a full disk is not the model's fault
+        reason = " ".join(str(error).split())[:300]
+        raise RubricRMError(f"Cannot read the model {model} ({type(error).__name__}: {reason}). {remedy}") from None

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from rubric_rm.clients.loading import is_url
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import damaged, is_unused, read_json, write_json
-from rubric_rm.rewards.files import shipped_name
+from rubric_rm.rewards.openrlhf import shipped_name
 from rubric_rm.runs.flags import AGENT_FLAG, REWARD_FLAG, SHARING_FLAG, Device, Flags, Trainer, trains_policy
 from rubric_rm.runs.history import METRICS_FILE, ROLLOUTS_FOLDER, Metrics, read_metrics
 

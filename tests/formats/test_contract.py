@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from rubric_rm import Failure, RubricRMError
 from rubric_rm.formats import get_format
 from rubric_rm.formats.registry import read_format, write_format
-from rubric_rm.rewards.files import shipped_reward_files
+from rubric_rm.rewards.openrlhf import shipped_reward_files
 from rubric_rm.rewards.scoring import WINNER_LABELS
 from tests.formats.examples import EVERY_FORMAT, MARKUP, MULTI_TURN, PAIR, chatml, hostile_pairs, hostile_text
 

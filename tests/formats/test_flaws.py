@@ -174,7 +174,7 @@ def test_quotes_fall_back_to_the_whole_prompt_and_are_unchecked_without_one():
 )
 def test_a_verdict_that_is_taken_back_is_no_verdict(ending):
     for name, format in EVERY_FORMAT.items():
-        if name != "rrm" and "nemotron" not in name:  # these have no sides called A and B
+        if name != "rrm":  # its sides are called 1 and 2
             assert format.parse(f"{format.target(PAIR)}\n{ending}").verdict != "A", name
 
 

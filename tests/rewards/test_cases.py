@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from rubric_rm.rewards.files import judge_reward_files
+from rubric_rm.rewards.openrlhf import judge_reward_files
 
 CASES = [json.loads(line) for line in (Path(__file__).parents[1] / "cases/reward-cases.jsonl").read_text().splitlines()]
 REWARDS = {name: runpy.run_path(str(judge_reward_files()[name]))["reward_func"] for name in ("flexible", "strict")}

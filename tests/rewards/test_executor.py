@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from rubric_rm import Pair
-from rubric_rm.rewards.files import judge_reward_files
+from rubric_rm.rewards.openrlhf import judge_reward_files
 from rubric_rm.rewards.scoring import LOG_KEYS
 from tests.formats.examples import EVERY_FORMAT, PAIR, chatml
 

@@ -2,7 +2,7 @@ import runpy
 
 import pytest
 
-from rubric_rm.rewards.files import shipped_reward_files
+from rubric_rm.rewards.openrlhf import shipped_reward_files
 
 reward_func = runpy.run_path(str(shipped_reward_files()["grader"]))["reward_func"]
 PROMPT = "End with <answer>[[YES]]</answer> or <answer>[[NO]]</answer>.<|im_start|>assistant\n"

@@ -12,7 +12,7 @@ import pytest
 from rubric_rm import RubricRMError
 from rubric_rm.formats import get_format
 from rubric_rm.rewards import make_reward_func, openrlhf
-from rubric_rm.rewards.files import judge_reward_files
+from rubric_rm.rewards.openrlhf import judge_reward_files
 from rubric_rm.rewards.scoring import LOG_KEYS, read_label, read_weighted_label
 from tests.formats.examples import PAIR, chatml
 

@@ -1,7 +1,7 @@
 import pytest
 
 from rubric_rm import RubricRMError
-from rubric_rm.rewards.files import shipped_reward_files
+from rubric_rm.rewards.openrlhf import shipped_reward_files
 from rubric_rm.runs.folder import RunRecord, claim, read_run
 from rubric_rm.runs.history import append_metrics, read_metrics
 

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rubric_rm.core.episode import public
-from rubric_rm.core.judgment import Judgment
 from rubric_rm.core.marks import is_blank, without_thinking
-from rubric_rm.core.pair import Pair
+from rubric_rm.core.pair import Judgment, Pair
 from rubric_rm.formats.base import FAIRNESS, TASK, Format, label_of
 from rubric_rm.formats.blocks import Blocks, conclude, content_flaw, known_words, misplaced, words_of
 from rubric_rm.formats.builtin.rubric import request_topic, templated_rubric
@@ -28,6 +27,27 @@ HOW_TO_CITE = (
     "</quote_A> or <quote_B> and </quote_B>. Quotes are checked, so copy them letter for letter, with ... for anything "
     "left out. Use <summary_A> and <summary_B> in the same way for what you retell in your own words."
 )
+
+_PUBLISHED_START = re.compile(r"\[The Start of [^\]\n]{0,60}?\b([AB])\b[^\]\n]{0,60}\]")
+# Backslashes come from our own escaping. The rest is typography that an honest quote may add, drop or straighten.
+_IGNORED = ("\\", "**", "`", '"', "'", "“", "”", "‘", "’", "«", "»", "「", "」")
+_END_PUNCTUATION = ".,;:。"
+_ALPHANUMERIC = re.compile(r"[^\W_]")
+_TWO_ALPHANUMERICS = re.compile(r"[^\W_](?:(?!\.\.\.)[\W_])*[^\W_]")
+_OPTION_LETTER = re.compile(r"\b(?:A\b(?! [a-z])|[B-E]\b)", re.ASCII)
+_TEMPLATE_MARK = re.compile(r"[\n<>:]")
+# Fewer letters than this stand inside some word of almost any response.
+_SHORTEST_FRAGMENT = 5
+
+_EVIDENCE = Blocks("rubric", "eval", cited=True)
+
+_CHAT = Blocks("type", "rubric", "eval", cited=True)
+_REASONING = Blocks("type", "solution", "eval", cited=True)
+_SIDE, _VALUE = re.compile(r"\b[AB]\b"), re.compile(r"[\w∅∞<>≤≥=]")
+_IS_REASONING = re.compile(r"<type>\s*(?i:reasoning)\s*</type>")
+# Published judges give weights in prose: "40%", "(0.4)", "30 points" or "weight: 3".
+_WEIGHT = re.compile(r"\d(?: ?(?:[%％]|points|pts)|\.\d\d?\))|[Ww]eight\D{0,12}\d")
+_PERCENT = re.compile(r"%(?<=\d%)")  # the usual kind, and far quicker to search for
 
 
 def citation_flaw(reply: str, comparison: str, prompt: str, instructions: str) -> str | None:
@@ -95,18 +115,6 @@ def _quote_flaw(citations: list[tuple[str, str]], prompt: str) -> str | None:
         if not (summarized or any(map(source.is_shown_by, own)) or any(map(source.is_all, own))):
             return f"degenerate_quote_{side.lower()}"
     return None
-
-
-_PUBLISHED_START = re.compile(r"\[The Start of [^\]\n]{0,60}?\b([AB])\b[^\]\n]{0,60}\]")
-# Backslashes come from our own escaping. The rest is typography that an honest quote may add, drop or straighten.
-_IGNORED = ("\\", "**", "`", '"', "'", "“", "”", "‘", "’", "«", "»", "「", "」")
-_END_PUNCTUATION = ".,;:。"
-_ALPHANUMERIC = re.compile(r"[^\W_]")
-_TWO_ALPHANUMERICS = re.compile(r"[^\W_](?:(?!\.\.\.)[\W_])*[^\W_]")
-_OPTION_LETTER = re.compile(r"\b(?:A\b(?! [a-z])|[B-E]\b)", re.ASCII)
-_TEMPLATE_MARK = re.compile(r"[\n<>:]")
-# Fewer letters than this stand inside some word of almost any response.
-_SHORTEST_FRAGMENT = 5
 
 
 class Source:
@@ -196,9 +204,6 @@ def _holds_in_order(response: str, quote: str) -> bool:
     return position > 0
 
 
-_EVIDENCE = Blocks("rubric", "eval", cited=True)
-
-
 @dataclass(frozen=True)
 class EvidenceFormat(Format):
     reward = "evidence"
@@ -251,15 +256,6 @@ Reply in this layout, and stop after the answer:
 <eval>the comparison, with quotes or summaries of both responses</eval>
 <answer>[[A]] or [[B]]</answer>""",
 )
-
-
-_CHAT = Blocks("type", "rubric", "eval", cited=True)
-_REASONING = Blocks("type", "solution", "eval", cited=True)
-_SIDE, _VALUE = re.compile(r"\b[AB]\b"), re.compile(r"[\w∅∞<>≤≥=]")
-_IS_REASONING = re.compile(r"<type>\s*(?i:reasoning)\s*</type>")
-# Published judges give weights in prose: "40%", "(0.4)", "30 points" or "weight: 3".
-_WEIGHT = re.compile(r"\d(?: ?(?:[%％]|points|pts)|\.\d\d?\))|[Ww]eight\D{0,12}\d")
-_PERCENT = re.compile(r"%(?<=\d%)")  # the usual kind, and far quicker to search for
 
 
 @dataclass(frozen=True)

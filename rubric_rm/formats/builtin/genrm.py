@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from rubric_rm.core.judgment import Failure, Judgment
 from rubric_rm.core.marks import without_thinking
-from rubric_rm.core.pair import Pair, Verdict
+from rubric_rm.core.pair import Failure, Judgment, Pair, Verdict
 from rubric_rm.formats.base import FAIRNESS, TASK, Format, label_of
 from rubric_rm.formats.blocks import takes_back
 from rubric_rm.formats.render import Chat, escape, flat_turns, write_response
@@ -25,6 +23,12 @@ _OBJECT_START = re.compile(r'\{\s*"')
 _DECODER = json.JSONDecoder()
 # Each decoding error takes time in proportion to the whole text, and each object a few microseconds.
 _MOST_ERRORS, _MOST_OBJECTS = 50, 1000
+
+_BEGIN, _END = "[The Begin of ", "[The End of "
+_SCORES, _RANKING = "Individual Scores]", "Ranking Score]"
+_BOXED = re.compile(r"\\boxed\{([^{}]{1,40})\}")
+# A box is a verdict only under those headings. Elsewhere it is the answer to a sum, and is shown as it is.
+_BOX_UNDER_HEADING = re.compile(r"Scores?\]\s{0,8}\\b(?=oxed)")
 
 
 class GenRMScores(NamedTuple):
@@ -69,10 +73,10 @@ class GenRMFormat(Format):
         responses = [{"role": f"response_{number}", "content": text} for number, text in enumerate(texts, 1)]
         return [*(turn._asdict() for turn in flat_turns(pair.conversation)), *responses]
 
-    def with_principle(self, messages: Chat, principle: str, tokens: Sequence[str] = ()) -> Chat:
+    def with_principle(self, messages: Chat, principle: str) -> Chat:
         if self.instructions:
-            return super().with_principle(messages, principle, tokens)
-        return [*messages[:-2], {"role": "principle", "content": escape(principle, tokens)}, *messages[-2:]]
+            return super().with_principle(messages, principle)
+        return [*messages[:-2], {"role": "principle", "content": escape(principle)}, *messages[-2:]]
 
     def grades(self, text: str, prompt: str = "") -> GenRMScores | None:
         """The last object that holds grades, if they are within their ranges. A key that it lacks is None."""
@@ -84,13 +88,10 @@ class GenRMFormat(Format):
         if not (found := _last_grades(reply)):
             return Judgment(failure=Failure.UNPARSABLE, flaw="missing_grades", text=text)
         grades, start, end = found
-        by_scores = grades.score_1 - grades.score_2 if grades.score_1 and grades.score_2 else 0
-        by_ranking = EVEN_RANKING - (grades.ranking or EVEN_RANKING)
+        by_scores, by_ranking = _leads(grades)
         if by_scores * by_ranking < 0:
             return Judgment(failure=Failure.UNPARSABLE, flaw="contradictory_grades", text=text)
-        if not (lead := by_scores or by_ranking):
-            return Judgment(failure=Failure.UNPARSABLE, flaw="unclear_verdict", text=text)
-        if takes_back(reply[end:], "a" if lead > 0 else "b", "a|b"):
+        if not (lead := by_scores or by_ranking) or takes_back(reply[end:], "a" if lead > 0 else "b", "a|b"):
             return Judgment(failure=Failure.UNPARSABLE, flaw="unclear_verdict", text=text)
         if None in grades:
             flaw: str | None = "missing_grades"
@@ -102,6 +103,12 @@ class GenRMFormat(Format):
 
     def target(self, pair: Pair) -> str:
         return json.dumps((GenRMScores(4, 2, 2) if label_of(pair) == "A" else GenRMScores(2, 4, 5))._asdict())
+
+
+def _leads(grades: GenRMScores) -> tuple[float, float]:
+    """How far the first response is ahead by the scores, and by the ranking."""
+    by_scores = grades.score_1 - grades.score_2 if grades.score_1 and grades.score_2 else 0
+    return by_scores, EVEN_RANKING - (grades.ranking or EVEN_RANKING)
 
 
 def _last_grades(text: str) -> tuple[GenRMScores, int, int] | None:
@@ -162,20 +169,13 @@ or far better.""",
 )
 
 
-_BEGIN, _END = "[The Begin of ", "[The End of "
-_SCORES, _RANKING = "Individual Scores]", "Ranking Score]"
-_BOXED = re.compile(r"\\boxed\{([^{}]{1,40})\}")
-# A box is a verdict only under those headings. Elsewhere it is the answer to a sum, and is shown as it is.
-_BOX_UNDER_HEADING = re.compile(r"Scores?\]\s{0,8}\\b(?=oxed)")
-
-
 @dataclass(frozen=True)
 class NemotronFormat(GenRMFormat):
     """The output of Nemotron 49B GenRM: the same three numbers, boxed under headings and not in JSON."""
 
     reward = "nemotron_genrm"
     grammar = "nemotron-genrm"
-    marker_pattern = _BOX_UNDER_HEADING
+    marker_patterns = (_BOX_UNDER_HEADING,)
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -192,12 +192,14 @@ class NemotronFormat(GenRMFormat):
 
     def parse(self, text: str, prompt: str = "", *, strict: bool = False) -> Judgment:
         grades = self.grades(text, prompt) or GenRMScores(None, None, None)
-        by_scores = grades.score_1 - grades.score_2 if grades.score_1 and grades.score_2 else 0
+        by_scores, by_ranking = _leads(grades)
         if not (grades.ranking or by_scores):
             return Judgment(failure=Failure.UNPARSABLE, flaw="missing_grades", text=text)
-        lead = EVEN_RANKING - grades.ranking if grades.ranking else by_scores
+        lead = by_ranking if grades.ranking else by_scores
         verdict: Verdict | None = "A" if lead > 0 else "B" if lead else None
         reply = without_thinking(text, prompt).strip()
+        if verdict and takes_back(reply.rpartition(_END)[2], verdict, "a|b"):
+            return Judgment(failure=Failure.UNPARSABLE, flaw="unclear_verdict", text=text)
         flaw = "missing_grades" if None in grades else "contradictory_grades" if lead * by_scores < 0 else None
         if strict and not flaw and not reply.endswith(_END + _RANKING):
             flaw = "extra_text"

@@ -7,9 +7,8 @@ from collections import deque
 from dataclasses import dataclass
 from functools import cached_property
 
-from rubric_rm.core.judgment import Failure, Judgment
 from rubric_rm.core.marks import split_thinking, strip_end_tokens
-from rubric_rm.core.pair import Pair, Verdict
+from rubric_rm.core.pair import Failure, Judgment, Pair, Verdict
 from rubric_rm.formats.base import Format, label_of
 from rubric_rm.formats.blocks import takes_back
 
@@ -118,8 +117,8 @@ class PublishedFormat(Format):
         return self.name
 
     @property
-    def marker_pattern(self) -> re.Pattern[str]:
-        return GRAMMARS[self.name].marker
+    def marker_patterns(self) -> tuple[re.Pattern[str], ...]:
+        return (GRAMMARS[self.name].marker,)
 
     def parse(self, text: str, prompt: str = "", *, strict: bool = False) -> Judgment:
         grammar = GRAMMARS[self.name]

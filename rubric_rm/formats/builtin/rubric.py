@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from rubric_rm.core.judgment import Failure, Judgment
 from rubric_rm.core.marks import is_blank, split_thinking, strip_end_tokens, without_thinking
-from rubric_rm.core.pair import IMAGE_MARKER, Message, Pair, Prompt, Verdict
+from rubric_rm.core.pair import IMAGE_MARKER, Failure, Judgment, Message, Pair, Prompt, Verdict
 from rubric_rm.formats.base import FAIRNESS, TASK, Format, label_of
 from rubric_rm.formats.blocks import Blocks, block_content, conclude, content_flaw, takes_back
 from rubric_rm.formats.render import (
@@ -26,6 +25,13 @@ from rubric_rm.formats.render import (
 TEMPLATED_CRITERIA = "correctly and courteously."
 _RUBRIC_AND_EVAL, _EVAL_ONLY, _ANSWER_ONLY = Blocks("rubric", "eval"), Blocks("eval"), Blocks()
 _WORD = re.compile(r"\w{1,24}(?:['’-]\w{1,12})?")
+
+# The letter must have its line to itself, since "A" also begins many a sentence.
+# "[Response A]" is the prompt's own heading, which a weak model only repeats.
+_FIRST_LINE = re.compile(
+    r"""(?!\[Response [AB]\])[ \t*\[("'`]{0,8}(?:Response |Assistant |Chatbot |)([AB])[ \t\r*\])"'`.]{0,8}$""",
+    re.MULTILINE,
+)
 
 
 @dataclass(frozen=True)
@@ -101,7 +107,7 @@ class SharedRubricFormat(Format):
         """The chat that asks for the rubric, with `tokens` escaped. It holds neither response."""
         turns = escaped(referring_to_images(prompt).conversation, escaper(tokens))
         chat = with_image_markers(self._opening(turns), len(prompt.images))
-        return self.with_principle(chat, principle, tokens) if principle else chat
+        return self._under(principle, chat, tokens)
 
     def _opening(self, conversation: Sequence[Message]) -> list[dict[str, str]]:
         shown = write_turns(conversation).removesuffix("\n")
@@ -240,14 +246,6 @@ REASONING = ReasoningFormat(
     f"{TASK} Check facts, reasoning and code yourself instead of trusting a confident tone. {FAIRNESS}",
     "Think it through, and choose one response even if they are close. End your reply with <answer>[[A]]</answer> if "
     "Response A is better, or with <answer>[[B]]</answer> if Response B is.",
-)
-
-
-# The letter must have its line to itself, since "A" also begins many a sentence.
-# "[Response A]" is the prompt's own heading, which a weak model only repeats.
-_FIRST_LINE = re.compile(
-    r"""(?!\[Response [AB]\])[ \t*\[("'`]{0,8}(?:Response |Assistant |Chatbot |)([AB])[ \t\r*\])"'`.]{0,8}$""",
-    re.MULTILINE,
 )
 
 

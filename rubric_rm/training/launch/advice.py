@@ -1,4 +1,4 @@
-"""What a pilot's samples say: whether RL would have a signal, and if not, what to change."""
+"""Whether a run would learn, by a pilot's samples, and whether one that ended without an error has learned."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
@@ -14,7 +15,9 @@ from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.pair import Pair
 from rubric_rm.formats import Format
 from rubric_rm.rewards.scoring import read_label
-from rubric_rm.runs.history import Group, summarise
+from rubric_rm.runs.flags import Trainer
+from rubric_rm.runs.history import Group, Metrics, optimizer_steps, read_metrics, summarise
+from rubric_rm.training.plan.settings import Settings, warms_up
 
 Advice = Literal["go_ahead", "cold_start", "raise_limit", "collapsed", "no_signal"]
 _Sample = dict[str, Any]
@@ -22,6 +25,9 @@ _Sample = dict[str, Any]
 _MOST_CUT, _LEAST_WELL_FORMED, _LEAST_GRADIENT, _SOLVED = 0.25, 0.2, 0.1, 0.9
 _FEW_PROMPTS = 16
 _OPENING_TAG = re.compile(r"\s*(<\w+)")
+
+# These take a sample's advantage from the other samples of its prompt.
+_BY_GROUP = ("group_norm", "dr_grpo", "rloo", "reinforce_baseline")
 
 
 @dataclass(frozen=True)
@@ -187,3 +193,36 @@ def _has_begun(sample: _Sample, opening: str) -> bool:
     text = sample["completion"].strip()
     is_thinking = "<think>" in sample["prompt"][-20:] + text and "</think>" not in text
     return is_thinking or opening in text or (bool(text) and opening.startswith(text))
+
+
+def require_learning(run: Path, trainer: Trainer, settings: Settings, *, require_gradient: bool = True) -> None:
+    """OpenRLHF logs a step, and saves the model, whether or not the optimizer did anything."""
+    history = read_metrics(run)
+    taken, is_filtered = optimizer_steps(history), trainer == "ppo" and settings.algo.dynamic_filtering_enable
+    if taken <= warms_up(trainer, settings):
+        found = "only one optimizer step, whose learning rate is 0 in the warm-up" if taken else "no optimizer step"
+        cause = f"Lower --train.batch_size ({settings.train.batch_size}), or give more rows."
+        if is_filtered:
+            cause = (
+                f"Dynamic filtering kept {sum(step['samples'] for step in history)} samples, since the others' rewards "
+                f"did not differ within a prompt, and a step takes {settings.train.batch_size}. Lower "
+                "--train.batch_size, or add --algo.dynamic_filtering_enable false. --pilot 64 shows the rewards."
+            )
+        raise RubricRMError(f"Nothing was learned: the run took {found}. {cause}")
+    key = "policy_loss" if trainer == "ppo" else "loss_mean"
+    trained = [step["trainer"] for step in history if key in step["trainer"]]
+    if trained and not math.isfinite(loss := trained[-1][key]):
+        raise RubricRMError(f"Training diverged: the last loss is {loss}. Lower the learning rate, and start again.")
+    if require_gradient and trainer == "ppo" and trained and _had_no_advantage(trained, settings):
+        raise RubricRMError(
+            "Nothing was learned: no sample had an advantage, because each prompt's samples all earned the same "
+            "reward. `rubric-rm train` with --pilot 32 says why, and what to change."
+        )
+
+
+def _had_no_advantage(steps: list[Metrics], settings: Settings) -> bool:
+    """From the rewards after length penalties. Rounding, a KL loss or a critic gives such a run a gradient too."""
+    if settings.algo.advantage.estimator in _BY_GROUP:
+        return all(step.get("group_reward_std") == 0 for step in steps)
+    is_flat = all(step.get("rollout/reward_std") == 0 for step in steps)
+    return is_flat and len({step["rollout/reward_mean"] for step in steps}) == 1

@@ -10,7 +10,7 @@ import pytest
 from rubric_rm import RubricRMError
 from rubric_rm.runs.folder import read_run
 from rubric_rm.runs.history import append_metrics, optimizer_steps, read_metrics
-from rubric_rm.training.launch.outcome import require_learning
+from rubric_rm.training.launch.advice import require_learning
 from rubric_rm.training.patches.recorder import rotate_exports
 from rubric_rm.training.plan.flags import read_flags
 from rubric_rm.training.plan.settings import count_steps, resolve_settings

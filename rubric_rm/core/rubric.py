@@ -429,7 +429,7 @@ class _Fields:
                     raise self._error(f"has the {what} {mark!r}, and would earn points. Give it negative ones{paper}")
 
     def _tags(self) -> tuple[str, ...]:
-        value = next(iter(self._of("tags").values()), [])
+        value: Any = next(iter(self._of("tags").values()), [])
         if isinstance(value, Mapping):
             return tuple(f"{key}:{tag}" for key, tag in value.items() if tag is not None)
         tags = [value] if isinstance(value, str) else value

@@ -155,9 +155,9 @@ class ListReader(Reader[Record | Rejection]):
             raise Unusable("too_many_responses", f"The row has {len(cells)} responses. Give at most {MAX_RESPONSES}.")
         outcomes = self._outcomes(entry, cells)
         pairs = [outcome.better_first for outcome in outcomes if isinstance(outcome, Preference)]
-        cells, places = _whole_list(entry, cells)
+        listed, places = _whole_list(entry, cells)
         # Of two responses an empty one is judged, and only a null is missing.
-        record = self._record(entry, [None if len(cells) > 2 and is_blank(cell) else cell for cell in cells])
+        record = self._record(entry, [None if len(listed) > 2 and is_blank(cell) else cell for cell in listed])
         if sum(map(bool, responses := record.responses)) < 2:
             raise Unusable("missing_responses", _NOT_TWO)
         if len(responses) > 2:

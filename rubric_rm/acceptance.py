@@ -6,6 +6,7 @@ With `--device cpu` it rehearses the stages that need no GPU, which says nothing
 from __future__ import annotations
 
 import argparse
+import math
 import os
 import subprocess
 import sys
@@ -119,7 +120,7 @@ class _Stages:
             with Judge.load(model, backend=backend, max_new_tokens=_NEW_TOKENS) as judge:
                 evaluate(self.out / shop.DATASET, judge, folder, keep_unparsable=True)
         change = compare_runs(*folders)
-        low, high = change.interval
+        low, high = change.interval or (math.nan, math.nan)
         found = (
             f"held-out accuracy through {backend} went from {change.before:.1f} to {change.after:.1f}, and the 95% "
             f"interval of the gain is {low:+.1f} to {high:+.1f}"

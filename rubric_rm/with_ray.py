@@ -25,28 +25,15 @@ def main(words: list[str]) -> None:
     cluster, ray_options = submit.parse_known_args(words[3 : words.index("--")])
     job = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     job.add_argument("--recipe", default=Recipe(name="custom", trainer="ppo"))
-    job.add_argument("--verbose_directory", required=True)
-    job.add_argument("--dry-run", action="store_true")
-    job.add_argument("--pilot", type=int)
-    job.add_argument("--gpu-memory", type=float)
-    job.add_argument("--gpus", type=int)
-    job.add_argument("--skip-memory-check", action="store_true")
+    job.add_argument("--verbose_directory", dest="out", required=True)
+    for name, kind in (("pilot", int), ("gpus", int), ("gpu-memory", float)):
+        job.add_argument(f"--{name}", type=kind)
+    for name in ("dry-run", "skip-memory-check"):
+        job.add_argument(f"--{name}", action="store_true")
     ours, flags = job.parse_known_args(words[words.index(_ENTRY_POINT) + 1 :])
+    options = {**vars(ours), "address": cluster.address, "ray_options": ray_options}
     with progress_display() as progress:
-        trained = train(
-            ours.recipe,
-            out=ours.verbose_directory,
-            flags=flags,
-            address=cluster.address,
-            ray_options=ray_options,
-            dry_run=ours.dry_run,
-            pilot=ours.pilot,
-            gpu_memory=ours.gpu_memory,
-            gpus=ours.gpus,
-            skip_memory_check=ours.skip_memory_check,
-            progress=progress,
-            notify=notify,
-        )
+        trained = train(**options, flags=flags, progress=progress, notify=notify)
     for line in trained.lines():
         out.print(line)
 

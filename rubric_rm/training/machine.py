@@ -9,10 +9,11 @@ import os
 import platform
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import sysconfig
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
@@ -191,6 +192,11 @@ def deepspeed_variables() -> dict[str, str]:
     # A cluster's head may have no toolkit, while its workers do.
     is_compatible = not release or _major(release) == _major(torch_cuda())
     return {SKIP_CUDA_CHECK: "1"} if is_compatible else {}
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 def usable_cores() -> int:

@@ -42,9 +42,9 @@ OLD_FLAGS = """--ref_num_nodes 1 --ref_num_gpus_per_node 2 --actor_num_nodes 1 -
         ("--remote_rm_url flexible --actor_lerning_rate 1", "no flag --actor_lerning_rate"),
         ("--actor.adam.rl 1", "Did you mean --actor.adam.lr"),
         ("--remote_rm_url flexible --train_batch_size many", "invalid int"),
-        ("--remote_rm_url gone.py", "gone.py, and there is no such Python file"),
-        ("--remote_rm_url flexibel", "flexibel, and there is no such Python file"),
-        ("--agent_func_path gone.py", "gone.py, and there is no such Python file"),
+        ("--remote_rm_url gone.py", "gone.py does not exist"),
+        ("--remote_rm_url flexibel", "flexibel does not exist"),
+        ("--agent_func_path gone.py", "gone.py does not exist"),
         ("--remote_rm_url empty.py", "must load and define reward_func"),
     ],
 )

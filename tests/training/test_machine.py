@@ -147,7 +147,7 @@ def test_deepspeed_accepts_any_minor_version_of_nvcc_in_the_workers(nvcc, builds
 
 def test_an_offloaded_optimizer_gets_its_share_of_the_cores(tools, monkeypatch):
     tools()
-    monkeypatch.setattr("rubric_rm.training.entry.usable_cores", lambda: 64)
+    monkeypatch.setattr("rubric_rm.training.machine.usable_cores", lambda: 64)
     monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
     for inherited, threads in (("1", "16"), ("5", "5")):
         monkeypatch.setenv("OMP_NUM_THREADS", inherited)

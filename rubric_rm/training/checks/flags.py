@@ -1,9 +1,12 @@
 """Flags and batch sizes that cannot work together, which OpenRLHF accepts or refuses only once the model is loaded."""
 
 import math
+from pathlib import Path
 
+from rubric_rm.clients.loading import is_url
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.runs.flags import AGENT_FLAG, CONSISTENCY_FLAG, Flags, Trainer, trains_policy
+from rubric_rm.rewards.files import judge_reward_files, policy_reward_files
+from rubric_rm.runs.flags import AGENT_FLAG, CONSISTENCY_FLAG, REWARD_FLAG, Flags, Trainer, trains_policy, value_of
 from rubric_rm.training.plan.flags import INTERVAL_FLAGS, consistency_form
 from rubric_rm.training.plan.planning import Plan
 from rubric_rm.training.plan.settings import (
@@ -31,10 +34,23 @@ _POSITIVE = (
 
 def check_flags(trainer: Trainer, flags: Flags, settings: Settings) -> None:
     _check_ranges(settings)
+    _check_files(trainer, flags)
     if trainer == "ppo":
         _check_images(settings)
         check_layout(settings)
         _check_consistency(flags, settings)
+
+
+def _check_files(trainer: Trainer, flags: Flags) -> None:
+    agent, reward = value_of(flags, AGENT_FLAG), (value_of(flags, REWARD_FLAG) or "").partition(",")[0]
+    hint = "A job that you submit yourself does not start in your folder, so it needs an absolute path."
+    if agent and not Path(agent).is_file():
+        raise RubricRMError(f"The agent file {agent} does not exist. Check --{AGENT_FLAG}. {hint}")
+    if reward and not is_url(reward) and not (reward.endswith(".py") and Path(reward).is_file()):
+        names = ", ".join(policy_reward_files() if trains_policy(trainer, flags) else judge_reward_files())
+        raise RubricRMError(
+            f"The reward {reward} does not exist. Give --{REWARD_FLAG} a .py file, a URL, or one of {names}. {hint}"
+        )
 
 
 def _check_ranges(settings: Settings) -> None:

@@ -24,7 +24,6 @@ from rubric_rm.formats import get_format
 from rubric_rm.policy_rewards import PolicyRewardConfig
 from rubric_rm.policy_rewards.base import Reward
 from rubric_rm.policy_rewards.loading import load_judge, local_model, make_reward
-from rubric_rm.rewards.files import judge_reward_files, policy_reward_files
 from rubric_rm.rewards.grader import share_met
 from rubric_rm.rewards.openrlhf import RewardFunc, as_result
 from rubric_rm.runs.flags import AGENT_FLAG, JUDGE_FLAG, REWARD_FLAG, image_limit, value_of
@@ -39,7 +38,6 @@ _SAMPLE_PAIR = Pair.of("What is two plus two?", "It is four.", "It is five.", "A
 
 
 def check_judge_reward(plan: Plan, labels: _Labels) -> Iterator[Finding]:
-    _require_files(plan)
     reward = "" if AGENT_FLAG in plan.flags else (value_of(plan.flags, REWARD_FLAG) or "").partition(",")[0]
     if reward.endswith(".py"):
         yield from _check_file(Path(reward), plan, _distinct(labels)[:_LABELS_TO_TRY])
@@ -50,17 +48,6 @@ def _distinct(labels: _Labels) -> _Labels:
     for place, label in labels:
         first.setdefault(repr(label), (place, label))
     return list(first.values())
-
-
-def _require_files(plan: Plan) -> None:
-    agent, reward = value_of(plan.flags, AGENT_FLAG), (value_of(plan.flags, REWARD_FLAG) or "").partition(",")[0]
-    if agent and not Path(agent).is_file():
-        raise RubricRMError(f"The agent file {agent} does not exist. Check --{AGENT_FLAG}.")
-    if reward and not is_url(reward) and not (reward.endswith(".py") and Path(reward).is_file()):
-        names = ", ".join(policy_reward_files() if plan.trains_policy else judge_reward_files())
-        raise RubricRMError(
-            f"The reward {reward} does not exist. Give --{REWARD_FLAG} a .py file, a URL, or one of {names}."
-        )
 
 
 def load_reward_func(path: Path | str) -> RewardFunc:
@@ -118,7 +105,6 @@ def _number(value: Any) -> float:
 
 def check_policy_reward(plan: Plan, labels: _Labels, say: Callable[[Finding], None]) -> float:
     """Read every label as the reward will, and return the judge's mean calls for a prompt's samples."""
-    _require_files(plan)
     name, config, samples = (
         judged_reward(plan.flags),
         reward_config(plan.flags),
@@ -142,7 +128,7 @@ def check_policy_reward(plan: Plan, labels: _Labels, say: Callable[[Finding], No
     with _reward_here(name, config) as reward:
         if samples < 2 and getattr(reward, "needs_group", False):
             raise RubricRMError("A judge compares a prompt's samples. Set --rollout.n_samples_per_prompt to 2 or more.")
-        notes = {}
+        notes: dict[str | None, None] = {}
         for place, label in _distinct(labels):
             with _at(place):
                 notes[reward.note(label)] = None
@@ -159,7 +145,7 @@ def try_judge(plan: Plan, *, load: bool) -> Iterator[Finding]:
     try:
         with _reward_here(judged_reward(plan.flags) or "cohort", config, retries=1) as reward:
             if warning := reward.trial():
-                yield Finding("trial", "warning", warning.removeprefix("Warning: "))
+                yield Finding("trial", "warning", warning)
     except RubricRMError as error:
         if not plan.is_remote:
             raise

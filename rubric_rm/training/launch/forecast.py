@@ -18,7 +18,7 @@ from rubric_rm.training.plan.hours import Duration, Measured
 from rubric_rm.training.plan.memory import GIB, Workload, disk_gib, engine_gib, estimate_memory
 from rubric_rm.training.plan.model import read_shape
 from rubric_rm.training.plan.planning import Plan
-from rubric_rm.training.plan.policy import reward_config
+from rubric_rm.training.plan.policy import reward_config, users_agent
 
 _FEWEST_ROLLOUTS = 10
 _JUDGE_REPLY = 4096
@@ -126,7 +126,8 @@ def _tokens(plan: Plan, checked: Checked) -> dict[str, int | None]:
     settings, rows, sizes, is_ppo = plan.settings, checked.rows, checked.sizes, plan.trainer == "ppo"
     passes, generated = settings.train.num_episodes if is_ppo else settings.train.max_epochs, 0
     if is_ppo:
-        each = settings.rollout.max_new_tokens or settings.data.max_len - (sizes.total // rows if sizes else 0)
+        limit = None if users_agent(plan.flags) else settings.rollout.max_new_tokens
+        each = limit or settings.data.max_len - (sizes.total // rows if sizes else 0)
         generated = passes * rows * settings.rollout.n_samples_per_prompt * each
     return {
         "longest_row": sizes.longest if sizes else None,

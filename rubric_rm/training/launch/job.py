@@ -11,7 +11,7 @@ import subprocess
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -27,18 +27,14 @@ from rubric_rm.runs.history import METRICS_FILE, Metrics, read_metrics
 from rubric_rm.training.installation import activated_path
 from rubric_rm.training.launch.process_tree import process_tree
 from rubric_rm.training.launch.ray_head import NO_TELEMETRY, RAY_COMMAND, local_head
-from rubric_rm.training.machine import (
-    AUTOSCALING_VARIABLE,
-    DEVICE_VARIABLE,
-    first_gpus,
-)
+from rubric_rm.training.machine import AUTOSCALING_VARIABLE, DEVICE_VARIABLE, first_gpus
 from rubric_rm.training.patches.sharing import NOTICE
 from rubric_rm.training.plan.flags import PROMPTS_FLAG
+from rubric_rm.training.plan.planning import Notify as Notify
 from rubric_rm.training.plan.planning import Plan
 from rubric_rm.training.plan.prompts import PROMPTS_FOLDER, write_prompts
 
 _SHELL_SAFE = re.compile(r'[\w@%+=:,./"-]', re.ASCII)
-Notify = Callable[[str], None]
 _SHARES = ("accuracy", "both_right", "format", "verdict_a", "win_rate", "tie_rate", "failure_rate", "zero_variance")
 _DIAGNOSTICS = ("kl", "entropy", "grad_norm")
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
@@ -127,9 +123,9 @@ def follow(
                 stage, done = "Training", record["step"]
                 first = first or (train[-1]["step"], time.monotonic())
                 if "reward" in record or done % max(steps // 10, 1) == 0:
-                    notify(f"step {done}/{steps}  {describe(record)}{_time_left(*first, done, steps)}")
+                    notify(f"step {done}/{steps}  {_describe(record)}{_time_left(*first, done, steps)}")
             for record in _unseen(held_out, seen["eval"]):
-                notify(f"step {record['step']}/{steps}  held-out {describe(record)}")
+                notify(f"step {record['step']}/{steps}  held-out {_describe(record)}")
             seen = {"train": train, "eval": held_out}
             for finding in live_findings(run):
                 if finding.code not in warned:
@@ -153,7 +149,7 @@ def _time_left(first_step: int, first_seen: float, done: int, steps: int) -> str
     return f"  {minutes} min left" if minutes < 120 else f"  {minutes / 60:.1f} h left"
 
 
-def describe(record: Metrics) -> str:
+def _describe(record: Metrics) -> str:
     styles = {"loss": ".3f", "reward": ".3f"} | dict.fromkeys(_SHARES, ".0%") | dict.fromkeys(_DIAGNOSTICS, ".2g")
     return "  ".join(f"{key} {record[key]:{style}}" for key, style in styles.items() if record.get(key) is not None)
 

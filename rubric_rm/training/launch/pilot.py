@@ -20,8 +20,6 @@ from rubric_rm.core.progress import Progress
 from rubric_rm.formats import get_format
 from rubric_rm.policy_rewards.loading import JOB_VARIABLE, job_variables
 from rubric_rm.rewards.files import COHORT_AGENT
-from rubric_rm.runs.flags import CONSISTENCY_FLAG
-from rubric_rm.runs.history import Group
 from rubric_rm.training import installation
 from rubric_rm.training.checks.data import Row, rows_of
 from rubric_rm.training.launch.advice import Pilot, assess
@@ -58,9 +56,9 @@ def run_pilot(plan: Plan, prompts: int, rows: int, progress: Progress) -> tuple[
     """The prompts are drawn at random from the first `rows`, which the run will take."""
     algo, places = plan.settings.algo, random.Random(plan.settings.train.seed).sample(range(rows), min(prompts, rows))
     wanted = set(places)
-    drawn = {place: row for place, row in enumerate(islice(rows_of(plan), max(places) + 1)) if place in wanted}
+    drawn = [row for place, row in enumerate(islice(rows_of(plan), max(places) + 1)) if place in wanted]
     with tempfile.TemporaryDirectory() as folder:
-        groups = _sample(plan, _request(plan, [drawn[place] for place in places]), Path(folder), progress)
+        groups = _sample(plan, _request(plan, drawn), Path(folder), progress)
     tokens = [sample["tokens"] for group in groups for sample in group["samples"]]
     measured = Measured(fmean(tokens), max(group["seconds"] for group in groups) / len(tokens))
     format = None if plan.trains_policy else plan.data.format or get_format("rubric")
@@ -68,7 +66,7 @@ def run_pilot(plan: Plan, prompts: int, rows: int, progress: Progress) -> tuple[
     return assess(groups, format, is_recorded=plan.data.format is not None, kept=kept), measured
 
 
-def _sample(plan: Plan, request: dict[str, Any], folder: Path, progress: Progress) -> list[Group]:
+def _sample(plan: Plan, request: dict[str, Any], folder: Path, progress: Progress) -> list[dict[str, Any]]:
     (folder / worker.REQUEST_FILE).write_text(json.dumps(request, default=str), encoding="utf-8")
     results, log = folder / worker.GROUPS_FILE, folder / "pilot.log"
     results.touch()
@@ -115,9 +113,9 @@ def _request(plan: Plan, rows: list[Row]) -> dict[str, Any]:
 
 
 def _environment(plan: Plan, folder: Path) -> dict[str, str]:
-    on_cpu, consistency = plan.device == "cpu", consistency_form(plan.flags) if CONSISTENCY_FLAG in plan.flags else ""
+    on_cpu = plan.device == "cpu"
     variables = {**os.environ, **NO_TELEMETRY, DEVICE_VARIABLE: plan.device, "PATH": installation.activated_path()}
-    variables |= Options(cpu=on_cpu, guard_rewards=True, consistency=consistency).as_variable()
+    variables |= Options(cpu=on_cpu, guard_rewards=True, consistency=consistency_form(plan.flags)).as_variable()
     if on_cpu:
         variables["CUDA_VISIBLE_DEVICES"] = ""
     # A verifier keeps its samples in the run's folder, which a pilot must leave unused.
@@ -127,6 +125,6 @@ def _environment(plan: Plan, folder: Path) -> dict[str, str]:
             config = config.model_copy(update={"engine_args": config.engine_args | share})
         (folder / "judge.json").write_text(config.model_dump_json(exclude_unset=True), encoding="utf-8")
         variables |= {"RUBRIC_RM_CONFIG": str(folder / "judge.json"), "RUBRIC_RM_JUDGE": str(config.judge)}
-        variables |= job_variables(config, judged_reward(plan.flags) or "group", users_agent(plan.flags))
+        variables |= job_variables(config, judged_reward(plan.flags) or "cohort", users_agent(plan.flags))
         del variables[JOB_VARIABLE]  # which would have the judge looked for in a job's pool
     return variables

@@ -6,12 +6,11 @@ import http.client
 import os
 import secrets
 import shutil
-import socket
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, MutableMapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,13 +20,14 @@ from rubric_rm.core.errors import RubricRMError
 from rubric_rm.runs.flags import Device
 from rubric_rm.training.installation import activated_path
 from rubric_rm.training.launch.process_tree import process_tree
-from rubric_rm.training.machine import usable_cores
+from rubric_rm.training.machine import free_ports, usable_cores
 
 RAY_COMMAND = (sys.executable, "-m", "ray.scripts.scripts")
 _LOOPBACK = "127.0.0.1"
 _START_SECONDS = 180
 # Ray's Unix sockets go below its temporary folder, and their paths may not exceed 107 bytes.
 _LONGEST_TEMP_FOLDER = 20
+_OBJECT_STORE_BYTES = 2**30  # only token ids and log-probabilities pass through it
 NO_TELEMETRY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "VLLM_NO_USAGE_STATS": "1",
@@ -58,7 +58,7 @@ def local_head(device: Device, workers: int, run_folder: Path | None = None) -> 
     parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER else "/tmp"
     with tempfile.TemporaryDirectory(prefix="rrm-", dir=parent, ignore_cleanup_errors=True) as folder:
         scratch = Path(folder)
-        gcs, dashboard, agent, metrics, scaler_metrics = _free_ports(5)
+        gcs, dashboard, agent, metrics, scaler_metrics = free_ports(5)
         command = [*RAY_COMMAND, "start", "--head", "--block", "--disable-usage-stats", f"--temp-dir={scratch}"]
         command += [f"--node-ip-address={_LOOPBACK}", f"--dashboard-host={_LOOPBACK}", f"--port={gcs}"]
         command += [f"--dashboard-port={dashboard}", f"--dashboard-agent-listen-port={agent}"]
@@ -67,9 +67,8 @@ def local_head(device: Device, workers: int, run_folder: Path | None = None) -> 
         client = {**NO_TELEMETRY, **LOOPBACK_ONLY, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         environment = {**os.environ, **client, **_scratch_home(scratch), "PATH": activated_path()}
         environment.update(DASHBOARD_METRIC_PORT=str(metrics), AUTOSCALER_METRIC_PORT=str(scaler_metrics))
-        environment.setdefault(
-            "RAY_raylet_start_wait_time_s", str(_START_SECONDS)
-        )  # Ray's 30 is short on a busy machine
+        # Ray's 30 seconds are short on a busy machine.
+        environment.setdefault("RAY_raylet_start_wait_time_s", str(_START_SECONDS))
         if device == "cpu":
             command += _cpu_options(workers, environment)
         log = scratch / "head.log"
@@ -110,11 +109,6 @@ def _scratch_home(scratch: Path) -> dict[str, str]:
     return {"HOME": str(home), "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(real / ".cache"))}
 
 
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server((_LOOPBACK, 0))).getsockname()[1] for _ in range(count)]
-
-
 def _is_ready(log: Path, dashboard: int, agent: int) -> bool:
     # The servers answer while `ray start` is still at work, and can still fail.
     has_started = b"Ray runtime started" in log.read_bytes()
@@ -130,9 +124,6 @@ def _answers(port: int, path: str) -> bool:
         return False
     finally:
         connection.close()
-
-
-_OBJECT_STORE_BYTES = 2**30  # only token ids and log-probabilities pass through it
 
 
 def _cpu_options(workers: int, environment: MutableMapping[str, str]) -> list[str]:

@@ -140,7 +140,7 @@ def _workload(plan: Plan, checked: Checked, shapes: dict[str, ModelShape | None]
     settings, sizes, lengths = plan.settings, checked.sizes, None
     if sizes and plan.trainer != "ppo":
         lengths = Lengths(sizes.longest, sizes.longest_target)
-    # A user's agent may take many turns, up to --data.max_len.
+    # OpenRLHF lets a user's agent write up to --data.max_len, whatever --rollout.max_new_tokens says.
     elif sizes and settings.rollout.max_new_tokens and not users_agent(plan.flags):
         lengths = Lengths(sizes.longest + settings.rollout.max_new_tokens, settings.rollout.max_new_tokens)
     shares = shares_prompts(plan.trainer, plan.flags, plan.device)

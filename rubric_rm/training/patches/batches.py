@@ -173,14 +173,23 @@ def _all_readers_share(maker: Any, samples: list[Any]) -> bool:
     """A budget in the tree's tokens would overfill a model that reads every sample whole, so the models are asked."""
     import ray
 
-    from rubric_rm.training.patches.sharing import shares_after_reading
-
     if not current_options().share_prompts or maker.critic_model_group or maker.reward_model_group:
         return False
     trial = samples[0].concat_experiences(samples[:2], maker.tokenizer.pad_token_id)
     tensors = trial.sequences, trial.action_mask, trial.attention_mask
     groups = filter(None, (maker.actor_model_group, maker.initial_model_group))
     return all(all(ray.get(group.async_run_method("__ray_call__", shares_after_reading, *tensors))) for group in groups)
+
+
+def shares_after_reading(worker: Any, *batch: Any) -> bool:
+    """Runs in each of the Ray actors that hold the policy or the reference, which decide on their first batch."""
+    worker.forward(*batch)
+    worker.empty_cache()
+    return shares(worker.actor if hasattr(worker, "actor") else worker.model)
+
+
+def shares(actor: Any) -> bool:
+    return hasattr(actor, "shared_pass") and actor.shared_pass.is_verified
 
 
 def deal_to_ranks(_: _Call, __: None, args: Any, kwargs: Any) -> list[Any]:

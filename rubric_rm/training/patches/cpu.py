@@ -151,7 +151,7 @@ def random_uuid() -> str:
 def _start_engine(arguments: SimpleNamespace) -> Any:
     from rubric_rm.training.patches.cpu_engine import CpuEngine
 
-    return CpuEngine(arguments.model, seed=arguments.seed, max_length=arguments.max_model_len)
+    return CpuEngine(arguments.model, seed=arguments.seed, max_length=arguments.max_model_len, weight_group=WeightGroup)
 
 
 def _cross_entropy_loss(logits: Any, labels: Any) -> tuple[Any]:

@@ -15,7 +15,6 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from rubric_rm.clients.local.decoding import DecodingParams, Generation, decode, decoder_for
 from rubric_rm.clients.local.shared_prefix import can_share_prefixes, pack_weights
 from rubric_rm.core.pair import IMAGE_MARKER
-from rubric_rm.training.patches.cpu import WeightGroup
 from rubric_rm.vision import is_processor, load_tokenizer, process, render_chat, text_side
 
 _T = TypeVar("_T")
@@ -32,7 +31,9 @@ class _Request(NamedTuple):
 
 
 class CpuEngine:
-    def __init__(self, model: str, *, seed: int, max_length: int) -> None:
+    def __init__(self, model: str, *, seed: int, max_length: int, weight_group: Any = None) -> None:
+        """`weight_group` is the class through which the actor's weights will come."""
+        self._weight_group = weight_group
         self._tokenizer = load_tokenizer(model, trust_remote_code=True)
         kind = AutoModelForImageTextToText if is_processor(self._tokenizer) else AutoModelForCausalLM
         self._model = kind.from_pretrained(model, dtype=torch.float32, trust_remote_code=True).eval()
@@ -64,8 +65,11 @@ class CpuEngine:
         finally:
             self._unfinished -= 1
         chosen = zip(completion.tokens, completion.logprobs, strict=True)
+        said = [token for token in completion.tokens if token not in self._end_tokens]
         output = SimpleNamespace(
             token_ids=completion.tokens,
+            # An agent reads it. vLLM leaves the end token out.
+            text=text_side(self._tokenizer).decode(said, skip_special_tokens=params.skip_special_tokens),
             finish_reason="stop" if completion.tokens[-1] in self._end_tokens else "length",
             logprobs=[{token: SimpleNamespace(logprob=logprob)} for token, logprob in chosen],
         )
@@ -139,7 +143,7 @@ class CpuEngine:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
     def _join(self, address: str, port: int, rank: int, world_size: int, *_: Any) -> None:
-        self._weights = WeightGroup(address, port, rank, world_size)
+        self._weights = self._weight_group(address, port, rank, world_size)
 
     def _receive(self, name: str, dtype: torch.dtype, shape: torch.Size, *_: Any) -> None:
         weight = torch.empty(shape, dtype=dtype)

@@ -14,7 +14,7 @@ from typing import Any
 
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.runs.flags import SHARING_FLAG
-from rubric_rm.training.patches.batches import micro_batches, partitioned, rows_of
+from rubric_rm.training.patches.batches import micro_batches, partitioned, rows_of, shares
 from rubric_rm.training.patches.table import current_options
 
 # Begins each line that a worker prints about sharing, so that `rubric-rm train` can pass it on from the log.
@@ -71,20 +71,9 @@ def _can_share(forward: _Call, actor: Any, call: dict[str, Any], wanted: Any) ->
         actor.shared_pass = SharedPass(actor, is_split=is_split, cpu_autocast=current_options().cpu_autocast)
         if reason := actor.shared_pass.decide(forward, call["sequences"], wanted, call["attention_mask"]):
             print(f"{NOTICE}{reason}. OpenRLHF's own passes run instead.", flush=True)
-    if _shares(actor) and (call["attention_mask"][:, :-1] < call["attention_mask"][:, 1:]).any():
+    if shares(actor) and (call["attention_mask"][:, :-1] < call["attention_mask"][:, 1:]).any():
         raise RubricRMError(f"A batch is padded on the left, unlike the first. Add --{SHARING_FLAG} false.")
-    return _shares(actor)
-
-
-def _shares(actor: Any) -> bool:
-    return hasattr(actor, "shared_pass") and actor.shared_pass.is_verified
-
-
-def shares_after_reading(worker: Any, *batch: Any) -> bool:
-    """Runs in each of the Ray actors that hold the policy or the reference, which decide on their first batch."""
-    worker.forward(*batch)
-    worker.empty_cache()
-    return _shares(worker.actor if hasattr(worker, "actor") else worker.model)
+    return shares(actor)
 
 
 def _takes_one_step(trainer: Any) -> bool:
@@ -146,7 +135,7 @@ def note_loss_masks(iterate: _Call, _: None, args: Any, kwargs: Any) -> Iterator
 def batch_by_trees(setup: _Call, buffer: Any, args: Any, kwargs: Any) -> None:
     """OpenRLHF first counts each step's micro-batches, and then cuts each step into as many as any rank needs."""
     trainer = _now.trainer
-    if trainer is None or buffer is not trainer.replay_buffer or not _shares(trainer.actor):
+    if trainer is None or buffer is not trainer.replay_buffer or not shares(trainer.actor):
         setup(*args, **kwargs)
         return
     budget, counted, cut = trainer.args.train.max_tokens_per_gpu, iter(buffer.items), iter(buffer.items)
@@ -165,4 +154,4 @@ def batch_by_trees(setup: _Call, buffer: Any, args: Any, kwargs: Any) -> None:
 
 def keep_groups_together(loader: _Call, _: None, args: Any, kwargs: Any) -> Any:
     """The prompts are in a random order already."""
-    return loader(*args, **(kwargs | {"shuffle": False} if _shares(_now.trainer.actor) else kwargs))
+    return loader(*args, **(kwargs | {"shuffle": False} if shares(_now.trainer.actor) else kwargs))

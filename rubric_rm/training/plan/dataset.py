@@ -56,11 +56,6 @@ def source_names(sources: str) -> list[str]:
     return [sources] if Path(sources).expanduser().exists() else [name.strip() for name in sources.split(",")]
 
 
-def prompt_files(flag: str, sources: int) -> list[str]:
-    """The names under which a policy's samples are handed to OpenRLHF."""
-    return [f"{'eval' if flag == 'eval.dataset' else 'train'}-{number}.jsonl" for number in range(sources)]
-
-
 def open_data(sources: str, split: str) -> TrainingData:
     loaded = [(name, open_splits(name, split)) for name in source_names(sources)]
     for name, splits in loaded:

@@ -182,8 +182,9 @@ def _hide_wandb_key(flags: Flags) -> None:
 
 
 def consistency_form(flags: Flags) -> str:
-    form = " ".join(flags[CONSISTENCY_FLAG]) or "hard"
-    if form not in ("hard", "soft"):
+    """Empty without the flag."""
+    form = " ".join(flags.get(CONSISTENCY_FLAG, ())) or "hard" * (CONSISTENCY_FLAG in flags)
+    if form not in ("", "hard", "soft"):
         raise RubricRMError(f"--{CONSISTENCY_FLAG} is {form!r}. Give hard, soft, or nothing for hard.")
     return form
 

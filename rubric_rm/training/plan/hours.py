@@ -86,7 +86,7 @@ class Duration:
             return self.measured.output * (1 - _PILOT_ERROR), self.measured.output * (1 + _PILOT_ERROR)
         if self.work.trainer != "ppo":
             return 0, 0
-        limit = self.work.settings.rollout.max_new_tokens or self.work.settings.data.max_len - self.row_tokens
+        limit = self.work.lengths.output if self.work.lengths else self.work.settings.data.max_len - self.row_tokens
         return max(_OUTPUT_SHARES[0] * limit, 1), max(_OUTPUT_SHARES[1] * limit, 1)
 
     def _share_read(self, output: float) -> float:

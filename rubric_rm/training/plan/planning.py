@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import os
-import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
 
 from rubric_rm.core.errors import RubricRMError
+from rubric_rm.readers.sources import output_rows
 from rubric_rm.rewards.files import shipped_reward_files
 from rubric_rm.runs.flags import (
     AGENT_FLAG,
@@ -27,7 +27,8 @@ from rubric_rm.runs.flags import (
     value_of,
 )
 from rubric_rm.runs.folder import CHECKPOINTS_FOLDER, MODEL_FOLDER, earlier_run
-from rubric_rm.training.machine import Hardware, choose_device, cluster_address, is_remote
+from rubric_rm.training.machine import Hardware, choose_device, cluster_address, free_ports, is_remote
+from rubric_rm.training.plan import prompts
 from rubric_rm.training.plan.dataset import TrainingData, open_data, source_names
 from rubric_rm.training.plan.flags import fit_to_cpu, merge, shares_prompts, to_arguments, yielding_to_config
 from rubric_rm.training.plan.model import without_leaky_packing
@@ -35,6 +36,7 @@ from rubric_rm.training.plan.policy import check_reward_urls, dropped_settings, 
 from rubric_rm.training.plan.recipe import Recipe, fitted
 from rubric_rm.training.plan.settings import Settings, check_gpus, gpus_needed, resolve_settings, scaled_layout
 
+Notify = Callable[[str], None]
 _TEMPLATED: Flags = {"data.apply_chat_template": []}
 _COLUMNS: dict[Trainer, Flags] = {
     "ppo": {"data.input_key": ["context_messages"], "data.label_key": ["winner"]},
@@ -84,8 +86,7 @@ class Plan:
     @cached_property
     def port(self) -> int:
         """For DeepSpeed's launcher, whose default is the same for every run on the machine."""
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            return int(listener.getsockname()[1])
+        return free_ports(1)[0]
 
     @property
     def is_remote(self) -> bool:
@@ -126,7 +127,7 @@ def make_plan(recipe: Recipe, overrides: Flags, out: Path, device: str | None, a
     address = cluster_address(address) if trainer == "ppo" else None
     chosen = choose_device(device, gpus_elsewhere=address is not None and is_remote(address))
     recipe = fitted(recipe, overrides, chosen, out)
-    recipe_flags = yielding_to_config(recipe.flags_for(chosen), overrides)
+    recipe_flags = yielding_to_config(recipe.flags, overrides)
     asked = {**recipe_flags, **overrides}
     for flag, option in ((MODEL_FLAG[trainer], "--model"), (DATA_FLAG[trainer], "--data")):
         if not value_of(asked, flag):
@@ -134,9 +135,6 @@ def make_plan(recipe: Recipe, overrides: Flags, out: Path, device: str | None, a
     split = value_of(asked, "data.prompt_split") or value_of(asked, "data.dataset_split") or "train"
     sources, has_prompts = asked[DATA_FLAG[trainer]][0], trainer == "ppo" and trains_policy(trainer, merge(asked))
     if has_prompts:
-        from rubric_rm.readers.sources import output_rows
-        from rubric_rm.training.plan import prompts
-
         # The folder that `rubrics` writes stands for its rows.
         files = ",".join(str(output_rows(Path(name).expanduser()) or name) for name in source_names(sources))
         overrides = {**overrides, DATA_FLAG[trainer]: [files]}
@@ -145,7 +143,7 @@ def make_plan(recipe: Recipe, overrides: Flags, out: Path, device: str | None, a
     else:
         data, found = open_data(sources, split), {}
     notices = [f"Reading the data with --{flag} {name}." for flag, (name,) in found.items()]
-    notices += dropped_settings(recipe.flags_for(chosen), overrides)
+    notices += dropped_settings(recipe.flags, overrides)
     layout = {
         "ckpt.output_dir": [str(out / MODEL_FOLDER)],
         "ckpt.path": [str(out / CHECKPOINTS_FOLDER)],
@@ -155,17 +153,22 @@ def make_plan(recipe: Recipe, overrides: Flags, out: Path, device: str | None, a
     }
     flags = merge(_implied(trainer, data, asked), recipe_flags, found, layout, overrides)
     flags.update(verbose_training=[], verbose_directory=[str(out)])
-    check_reward_urls(flags)
-    shares_prompts(trainer, flags, chosen)  # refuses a bad value before anything starts
-    if has_prompts:
-        flags = with_cohort_agent(flags)
-    if chosen == "cpu":
-        flags = fit_to_cpu(trainer, flags)
-    flags = without_leaky_packing(flags, {*recipe.users_flags, *overrides}, notices.append)
+    flags = completed(trainer, flags, chosen, {*recipe.users_flags, *overrides}, notices.append)
     return Plan(recipe.name, trainer, _with_absolute_paths(flags), chosen, data, out, address, tuple(notices))
 
 
-def resized(plan: Plan, gpus: int, given: Flags, notify: Callable[[str], None]) -> Plan:
+def completed(trainer: Trainer, flags: Flags, device: Device, given: Collection[str], notify: Notify) -> Flags:
+    """The flags that will run, also in a job that is submitted by hand. `given` are those that the user has set."""
+    check_reward_urls(flags)
+    shares_prompts(trainer, flags, device)  # refuses a bad value before anything starts
+    if reward := shipped_reward_files().get(value_of(flags, REWARD_FLAG) or ""):
+        flags = flags | {REWARD_FLAG: [str(reward)]}
+    if trainer == "ppo" and trains_policy(trainer, flags):
+        flags = with_cohort_agent(flags)
+    return fit_to_cpu(trainer, flags) if device == "cpu" else without_leaky_packing(flags, given, notify)
+
+
+def resized(plan: Plan, gpus: int, given: Flags, notify: Notify) -> Plan:
     """Give each role of an RL run its share of `gpus`. Batch sizes stay, so the same is learned.
 
     A layout that the user has `given`, or that a checkpoint was saved on, is only held against that number.
@@ -208,8 +211,6 @@ def _implied(trainer: Trainer, data: TrainingData, asked: Flags) -> Flags:
 
 def _with_absolute_paths(flags: Flags) -> Flags:
     flags = dict(flags)
-    if reward := shipped_reward_files().get(value_of(flags, REWARD_FLAG) or ""):
-        flags[REWARD_FLAG] = [str(reward)]
     for name in (*_INPUT_PATHS, *_INPUT_PATH_LISTS, *_OUTPUT_PATHS):
         if not (value := value_of(flags, name)):
             continue

@@ -6,17 +6,15 @@ import filecmp
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from rubric_rm.clients.loading import is_url
 from rubric_rm.core.errors import RubricRMError
+from rubric_rm.policy_rewards import PolicyRewardConfig
+from rubric_rm.policy_rewards.loading import local_model
 from rubric_rm.rewards.files import COHORT_AGENT, policy_reward_files, shipped_name, shipped_reward_files
 from rubric_rm.runs.flags import AGENT_FLAG, REWARD_FLAG, Flags, is_judge_flag, value_of
 from rubric_rm.training.plan.flags import yielding_to_config
-
-if TYPE_CHECKING:
-    from rubric_rm.policy_rewards import PolicyRewardConfig
 
 _SAMPLES_FOLDER = "verifier"
 _HOST = re.compile(r"[\w-]+(?:\.[\w-]+)*\.?|[\da-f:.]+")
@@ -68,8 +66,6 @@ def dropped_settings(recipe: Flags, given: Flags) -> Iterator[str]:
     kept = {**yielding_to_config(recipe, given), **given}
     if not (dropped := [name for name in recipe if name not in kept]):
         return
-    from rubric_rm.policy_rewards import PolicyRewardConfig
-
     config, recipes, changes = _load_config(kept), _load_config(recipe), []
     for name in dropped:
         key, value = name.removeprefix("judge."), " ".join(recipe[name]) or "true"
@@ -92,8 +88,6 @@ def reward_config(flags: Flags) -> PolicyRewardConfig | None:
 
 
 def _load_config(flags: Flags) -> PolicyRewardConfig:
-    from rubric_rm.policy_rewards import PolicyRewardConfig
-
     given = {
         name.removeprefix("judge."): " ".join(values) or True for name, values in flags.items() if is_judge_flag(name)
     }
@@ -103,11 +97,7 @@ def _load_config(flags: Flags) -> PolicyRewardConfig:
 def pool_gpus(flags: Flags) -> int:
     """The GPUs, real or logical, that the judge's own pool takes."""
     config = reward_config(flags)
-    if config is None:
-        return 0
-    from rubric_rm.policy_rewards.loading import local_model
-
-    return config.replicas * config.tensor_parallel_size if local_model(config) else 0
+    return config.replicas * config.tensor_parallel_size if config and local_model(config) else 0
 
 
 def check_reward_urls(flags: Flags) -> None:

@@ -28,7 +28,7 @@ from rubric_rm.readers.rubrics import Guidance
 from rubric_rm.readers.sources import Source, choose_parts, parse_source, written_rows
 from rubric_rm.readers.views import PromptReader
 from rubric_rm.runs.flags import DATA_FLAG, Flags, value_of
-from rubric_rm.training.plan.dataset import UNSCALED, TrainingData, describe, open_splits, prompt_files, source_names
+from rubric_rm.training.plan.dataset import UNSCALED, TrainingData, describe, open_splits, source_names
 from rubric_rm.training.plan.policy import reward_name
 
 INPUT_FLAG, LABEL_FLAG = "data.input_key", "data.label_key"
@@ -72,14 +72,19 @@ def open_prompts(flags: Flags, sources: str, split: str | None) -> TrainingData:
     return describe(parts, findings=tuple(findings))
 
 
+def file_flags(flags: Flags) -> Flags:
+    """The names of the files of samples, in place of the data's. Each source has its own, so that they can be mixed."""
+    stems = {flag: stem for flag, stem in ((DATA_FLAG["ppo"], "train"), ("eval.dataset", "eval")) if flag in flags}
+    counts = {flag: len(source_names(flags[flag][0])) for flag in stems}
+    return {flag: [",".join(f"{stems[flag]}-{n}.jsonl" for n in range(count))] for flag, count in counts.items()}
+
+
 def write_prompts(flags: Flags, folder: Path, data: TrainingData) -> None:
-    """Write the samples for training, and any for evaluation, with a file for each source so that they can be mixed."""
+    """Write `data`, and the samples for evaluation if the flags name any."""
     folder.mkdir(parents=True, exist_ok=True)
-    parts = {DATA_FLAG["ppo"]: data.parts}
-    if held_out := value_of(flags, "eval.dataset"):
-        parts["eval.dataset"] = open_prompts(flags, held_out, value_of(flags, "eval.split")).parts
-    for flag, sources in parts.items():
-        for name, (_, samples) in zip(prompt_files(flag, len(sources)), sources, strict=True):
+    for flag, (names,) in file_flags(flags).items():
+        own = open_prompts(flags, flags[flag][0], value_of(flags, "eval.split")) if flag == "eval.dataset" else data
+        for name, (_, samples) in zip(names.split(","), own.parts, strict=True):
             with (folder / name).open("w", encoding="utf-8") as file:
                 file.writelines(json.dumps(sample._asdict()) + "\n" for sample in samples)
 
@@ -216,7 +221,7 @@ def first_fingerprint(data: TrainingData, settings: Any, count: int) -> str | No
 
     None for NeMo Gym's requests, which it turned into other messages.
     """
-    keys, rows = settings.data, []
+    keys, rows = settings.data, list[tuple[Sample, Any]]()
     for source, samples in data.parts:
         typed: Any = ()
         with suppress(RubricRMError, KeyError):

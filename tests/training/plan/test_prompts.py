@@ -41,7 +41,7 @@ def dry_run(tiny_model, tmp_path):
 def read(path, input_key="prompt", label_key="reference"):
     """The prompts and labels that OpenRLHF's dataset is handed."""
     flags = {"reward.remote_url": ["verifier"], "data.input_key": [input_key], "data.label_key": [label_key or ""]}
-    flags["data.apply_chat_template"] = []
+    flags |= {"data.apply_chat_template": [], "data.prompt_dataset": [str(path)]}
     write_prompts(flags, path.parent, open_prompts(flags, str(path), None))
     with mock.patch.dict("os.environ", Options(policy_prompts=str(path.parent)).as_variable()):
         rows = driver.load_samples(None, None, ("json",), {"data_files": "train-0.jsonl"})

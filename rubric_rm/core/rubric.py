@@ -13,6 +13,7 @@ from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.messages import snake_case
 from rubric_rm.core.rubric_lists import LIKE_A_LEVEL, AmbiguousListError, read_list, split_levels
 
 # Where a row keeps its rubric. The last is verl's.
@@ -229,7 +230,7 @@ def _json_criteria(text: str) -> Any:
 
 
 def _word(value: object) -> str:
-    return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(value)[:200]).lower()).strip("_")
+    return snake_case(str(value)[:200])
 
 
 @lru_cache(maxsize=1024)

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rubric_rm.core.messages import unpack
-from rubric_rm.readers.rows import RawRow, Unusable, is_blank, normal
+from rubric_rm.core.messages import snake_case, unpack
+from rubric_rm.readers.rows import RawRow, Unusable, is_blank
 
 _ANSWER = "response|answer|completion|output|text|reply|conversation|messages|candidate|solution|summary|generation"
 _ANSWER += "|human_ref|option|assistant|model_output|model_response"
@@ -118,7 +118,7 @@ def is_bookkeeping(name: str) -> bool:
 
 
 def _own_name(key: str) -> str:
-    return normal(key.rpartition(".")[2] if _PATH.fullmatch(key) else key)
+    return snake_case(key.rpartition(".")[2] if _PATH.fullmatch(key) else key)
 
 
 @dataclass
@@ -173,11 +173,9 @@ class Columns:
 def find_columns(keys: Iterable[str], mapping: Mapping[str, str], optional: Collection[str] = ()) -> Columns:
     """A row may lack the columns that `mapping` names for the `optional` roles, as rows of JSON often do."""
     columns = Columns(_names(list(keys)), frozenset(mapping))
-    mapped = {
-        role: _look_up(name, columns.names)
-        for role, name in mapping.items()
-        if name and not (role in optional and columns.names.keys().isdisjoint(map(normal, (name, *name.split("+")))))
-    }
+    spellings = {role: map(snake_case, (name, *name.split("+"))) for role, name in mapping.items() if role in optional}
+    lacking = {role for role, names in spellings.items() if not columns.first(names)}
+    mapped = {role: _look_up(name, columns.names) for role, name in mapping.items() if name and role not in lacking}
     taken = {key for keys in mapped.values() for key in keys}
     free = {name: key for name, key in columns.names.items() if key not in taken}
     for role, synonyms in _SYNONYMS.items():
@@ -186,7 +184,7 @@ def find_columns(keys: Iterable[str], mapping: Mapping[str, str], optional: Coll
             columns.roles[role] = (_outermost(found, may_be_group=role in ("prompt", "label") and not is_request),)
     roles = columns.roles
     # `input` and `context` always add to an instruction. Beside a whole prompt they may only repeat a part of it.
-    asked = normal(str(roles["prompt"][0]).rpartition(".")[2]) if "prompt" in roles else ""
+    asked = snake_case(str(roles["prompt"][0]).rpartition(".")[2]) if "prompt" in roles else ""
     if asked not in ("instruction", "question", "query") or "input" in mapping:
         roles.pop("input", None)
     if roles.get("history") == roles.get("prompt"):
@@ -218,20 +216,20 @@ def find_columns(keys: Iterable[str], mapping: Mapping[str, str], optional: Coll
     label = roles.get("label", ("",))[0]
     authors = [columns.first(f"{name}_{side}" for name in SYSTEM_NAMES) for side in columns.sides]
     columns.systems = authors if authors and all(authors) else [*filter(None, [columns.first(_SYSTEM_LISTS)])]
-    columns.status = columns.first(normal(f"{owner}_status") for owner in (label, label.rpartition(".")[0], ""))
+    columns.status = columns.first(snake_case(f"{owner}_status") for owner in (label, label.rpartition(".")[0], ""))
     return columns
 
 
 def _names(keys: list[str]) -> dict[str, str]:
     """A nested field also answers to its own name, unless another that lies no deeper has that name too."""
-    names = {normal(key): key for key in reversed(keys)}
+    names = {snake_case(key): key for key in reversed(keys)}
     nested: dict[str, list[str]] = {}
     for key in keys:
         group, _, name = key.rpartition(".") if isinstance(key, str) else ("", "", "")
-        if group and len(name) == 1 and normal(group) in _SYNONYMS["responses"]:
-            names.setdefault(f"response_{normal(name)}", key)
+        if group and len(name) == 1 and snake_case(group) in _SYNONYMS["responses"]:
+            names.setdefault(f"response_{snake_case(name)}", key)
         elif group and _PATH.fullmatch(key):
-            nested.setdefault(normal(name), []).append(key)
+            nested.setdefault(snake_case(name), []).append(key)
     for name, paths in nested.items():
         depths = [path.count(".") for path in paths]
         if depths.count(min(depths)) == 1:
@@ -268,11 +266,11 @@ def _find_context(columns: Columns, free: dict[str, str], mapping: Mapping[str, 
 
 
 def _look_up(name: str, names: dict[str, str]) -> tuple[str, ...]:
-    parts = [name] if normal(name) in names else name.split("+")
+    parts = [name] if snake_case(name) in names else name.split("+")
     for part in parts:
-        if normal(part) not in names:
+        if snake_case(part) not in names:
             raise Unusable("missing_column", f"There is no column {part!r}.")
-    return tuple(names[normal(part)] for part in parts)
+    return tuple(names[snake_case(part)] for part in parts)
 
 
 def _find_sides(columns: Columns, free: dict[str, str]) -> None:
@@ -303,7 +301,7 @@ def _find_sides(columns: Columns, free: dict[str, str]) -> None:
 
 
 def _letter(key: str) -> str:
-    match = _SIDED_ANSWER.fullmatch(normal(key))
+    match = _SIDED_ANSWER.fullmatch(snake_case(key))
     return _SIDE_NAMES.get(match[2], match[2]) if match and match[2].isalpha() else ""
 
 
@@ -330,7 +328,7 @@ def _follow(value: Any, steps: Sequence[str]) -> Any:
         return value
     value, step = unpack(value), steps[0]
     if isinstance(value, dict):
-        key = step if step in value else next((key for key in value if normal(key) == normal(step)), _ABSENT)
+        key = step if step in value else next((key for key in value if snake_case(key) == snake_case(step)), _ABSENT)
         return _ABSENT if key is _ABSENT else _follow(value[key], steps[1:])
     if not isinstance(value, list):
         return _ABSENT

@@ -10,10 +10,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.messages import snake_case
 from rubric_rm.core.transcripts import prompt_turns
 from rubric_rm.readers import votes
 from rubric_rm.readers.columns import Columns
-from rubric_rm.readers.rows import DECIMAL_MARKS, ROW_FAULTS, Unusable, is_truth, normal, number, open_mark
+from rubric_rm.readers.rows import DECIMAL_MARKS, ROW_FAULTS, Unusable, is_truth, number, open_mark
 from rubric_rm.readers.votes import BY_MODEL, SIDES, Names, Scale, normalise_label, parse_scale, read_vote, spelling
 
 
@@ -126,7 +127,7 @@ class Inference:
 
     @property
     def _column(self) -> str:
-        return normal(self.columns.roles["label"][0].rpartition(".")[2]) if "label" in self.columns else ""
+        return snake_case(self.columns.roles["label"][0].rpartition(".")[2]) if "label" in self.columns else ""
 
     @property
     def _named(self) -> str:

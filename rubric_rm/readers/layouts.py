@@ -10,12 +10,12 @@ from itertools import combinations
 from typing import Any, Literal, NamedTuple
 
 from rubric_rm.core.episode import Episode, Message
-from rubric_rm.core.messages import read_cell, unpack
+from rubric_rm.core.messages import read_cell, snake_case, unpack
 from rubric_rm.core.pair import Verdict
 from rubric_rm.formats.render import recover_pair
 from rubric_rm.readers.columns import Columns, find_columns
 from rubric_rm.readers.conversations import prompt_of, read_sides
-from rubric_rm.readers.rows import RawRow, Unusable, is_blank, normal, number, open_mark
+from rubric_rm.readers.rows import RawRow, Unusable, is_blank, number, open_mark
 from rubric_rm.readers.votes import TIE, Names, Scale, Vote, labels_of, majority, names_of, read_vote
 
 MAX_RESPONSES = 64
@@ -202,7 +202,7 @@ def sides_of(layout: Layout, row: RawRow, cells: Sequence[Any]) -> tuple[Episode
     prompt = prompt_of(row, columns)
     if _VERL_LABEL in columns.names and len(cells) == 2:
         # verl's `prompt` is for the model in training. Where that is a judge, the question stands beside the responses.
-        asking = (key for key in columns.context if normal(key).endswith(("question", "query", "instruction")))
+        asking = (key for key in columns.context if snake_case(key).endswith(("question", "query", "instruction")))
         question, shown = next(asking, columns.names.get("extra_info_prompt")), "\n".join(text for _, text in prompt)
         if question and all(isinstance(cell, str) and cell.strip() in shown for cell in cells):
             prompt = prompt_of(row, replace(columns, roles={**columns.roles, "prompt": (question,)}))
@@ -280,7 +280,7 @@ def _weight(row: RawRow, layout: Layout) -> float:
     if is_blank(value):
         return 1.0
     amount = layout.score(value)
-    if amount is not None and normal(columns.roles["margin"][0]).endswith("magnitude"):
+    if amount is not None and snake_case(columns.roles["margin"][0]).endswith("magnitude"):
         amount = _MAGNITUDES.get(amount)
     if amount is None or amount <= 0:
         raise Unusable(
@@ -302,7 +302,7 @@ def _rated_list(layout: Layout, row: RawRow, cells: Sequence[Any]) -> list[float
 
 
 def _by_rank(columns: Columns) -> bool:
-    return "ranks" in columns and normal(columns.roles.get("score", ("label",))[0]) == "label"
+    return "ranks" in columns and snake_case(columns.roles.get("score", ("label",))[0]) == "label"
 
 
 def score_of(row: RawRow, columns: Columns, to_number: ToNumber) -> float | None:
@@ -331,7 +331,7 @@ def list_scores(
         scores = [score_of(item, find_columns(item, {}), to_number) for item in responses]
         if any(score is not None for score in scores):
             return scores
-    if "ranked" in normal(columns.roles.get("responses", ("",))[0]).split("_"):
+    if "ranked" in snake_case(columns.roles.get("responses", ("",))[0]).split("_"):
         return [-float(rank) for rank in range(len(responses))]
     return None
 

@@ -11,12 +11,12 @@ from unicodedata import normalize
 
 from rubric_rm.core.episode import THINKING, Episode, ended_by_lone_mark, public
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.messages import unpack
+from rubric_rm.core.messages import snake_case, unpack
 from rubric_rm.core.pair import Pair, Prompt
 from rubric_rm.core.rubric import GIVEN_RUBRIC_COLUMN, SAW_LABEL_COLUMN, Rubric, is_empty
 from rubric_rm.readers import conversations, layouts
 from rubric_rm.readers.columns import Columns
-from rubric_rm.readers.rows import ROW_FAULTS, RawRow, Rejection, is_blank, normal, number, rejection, short_name
+from rubric_rm.readers.rows import ROW_FAULTS, RawRow, Rejection, is_blank, number, rejection, short_name
 from rubric_rm.readers.rubrics import LABEL_NAMES, Guidance, Label, RubricReader, has_seen_label, reference_of
 from rubric_rm.readers.schema import HEAD_ROWS as HEAD_ROWS
 from rubric_rm.readers.schema import Entry, Schema
@@ -105,11 +105,11 @@ class Record:
         """The row with a new rubric. One that it had moves to `given_rubric`, since a row can have only one."""
         entry, columns, row, given = self.entry, self.entry.layout.columns, RawRow(), None
         for key, cell in entry.row.items():
-            if normal(key) in ("rubric", "rubrics") or (key,) == columns.roles.get("rubric"):
+            if snake_case(key) in ("rubric", "rubrics") or (key,) == columns.roles.get("rubric"):
                 given = given if is_empty(cell) else cell
-            elif normal(key) == "reward_model" and isinstance(fields := unpack(cell), dict) and "rubrics" in fields:
+            elif snake_case(key) == "reward_model" and isinstance(fields := unpack(cell), dict) and "rubrics" in fields:
                 given, row[key] = fields["rubrics"], {name: item for name, item in fields.items() if name != "rubrics"}
-            elif normal(key) != SAW_LABEL_COLUMN:
+            elif snake_case(key) != SAW_LABEL_COLUMN:
                 row[key] = cell
         if self.prompt.images:  # a path would lead nowhere from the new folder
             row[columns.roles.get("images", ("images",))[0]] = list(self.prompt.images)

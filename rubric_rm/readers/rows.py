@@ -93,12 +93,6 @@ def is_blank(value: Any) -> bool:
     return value is None or value != value or (isinstance(value, str) and not value.strip())
 
 
-@lru_cache(maxsize=4096)
-def normal(name: object) -> str:
-    """`Chosen Response`, `chosenResponse` and ` chosen-response` are all `chosen_response`."""
-    return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name)).lower()).strip("_")
-
-
 def valid_text(text: str) -> str:
     """For what only describes a row, where half of a character is not worth the loss of the row."""
     return text if text.isascii() else text.encode("utf-8", "replace").decode()

@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.messages import read_cell, unpack
+from rubric_rm.core.messages import read_cell, snake_case, unpack
 from rubric_rm.core.rubric import MAX_CRITERIA, SAW_LABEL_COLUMN, Pitfalls, Rubric, row_rubric, rubric_text
 from rubric_rm.core.transcripts import holds_turns
 from rubric_rm.formats import Format
 from rubric_rm.formats.prompt_files import MAX_BYTES, read_text_file
 from rubric_rm.readers.columns import Columns, find_columns
 from rubric_rm.readers.opening import read_file
-from rubric_rm.readers.rows import Placed, RawRow, Rejection, Unusable, is_blank, is_truth, normal, number, valid_text
+from rubric_rm.readers.rows import Placed, RawRow, Rejection, Unusable, is_blank, is_truth, number, valid_text
 
 _YAML, _TABLES = (".yaml", ".yml"), (".jsonl", ".csv", ".tsv", ".xlsx")
 _FILE_NAME = re.compile(r"\S{1,300}\.[a-z]{2,5}")
@@ -153,7 +153,7 @@ def rubric_cell(row: RawRow, columns: Columns, place: str) -> Any:
 
 def has_seen_label(row: RawRow, columns: Columns, rubric: str, place: str) -> bool:
     """A rubric in a column such as `given_rubric` may have a mark of its own, `given_rubric_saw_label`."""
-    names = (*(f"{normal(name)}_saw_label" for name in columns.roles.get("rubric", ())), SAW_LABEL_COLUMN)
+    names = (*(f"{snake_case(name)}_saw_label" for name in columns.roles.get("rubric", ())), SAW_LABEL_COLUMN)
     if (column := next((name for name in names if name in columns.names), None)) is None:
         # OpenRubrics wrote its rubrics from ranked responses, and kept those that gave the ranking back.
         return columns.names.keys() >= _OPENRUBRICS_COLUMNS and bool(_OPENRUBRICS_TAG.search(rubric))
@@ -191,7 +191,7 @@ def read_rubric(value: Any, pitfalls: Pitfalls = "faults") -> Rubric | None:
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         raise RubricRMError(f"{path} cannot be read: {error}. Mend the file.") from None
     rubric = Rubric.of(value, f"The rubric in {path}", pitfalls=pitfalls)
-    if normal(last := rubric.criteria[-1].text) in _TOTALS:
+    if snake_case(last := rubric.criteria[-1].text) in _TOTALS:
         raise RubricRMError(f"The rubric in {path} ends with {last!r}, which would be graded. Remove that row.")
     return rubric
 
@@ -219,7 +219,7 @@ def _file(value: Any) -> Path | None:
 def _criterion_in(row: Placed | Rejection) -> dict[str, Any]:
     if isinstance(row, Rejection):
         raise RubricRMError(f"{row.place}: {row.detail}")
-    fields = {normal(name) or "number": cell for name, cell in row[1].items()}
+    fields = {snake_case(name) or "number": cell for name, cell in row[1].items()}
     for name in fields.keys() & {"points", "weight", "score"}:
         if isinstance(cell := fields[name], str) and not is_truth(cell) and (typed := number(cell)) is not None:
             fields[name] = typed
@@ -263,7 +263,7 @@ def _labels(entry: Any, raters: Any) -> list[Label]:
 
 
 def _verdict(value: Any) -> bool | None:
-    word = normal(value[:40]) if isinstance(value, str) else ""
+    word = snake_case(value[:40]) if isinstance(value, str) else ""
     if is_blank(value) or word in _ABSTENTIONS:
         return None
     if word in _VERDICTS or number(value) in (0, 1):

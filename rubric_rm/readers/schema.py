@@ -9,13 +9,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.messages import read_cell
+from rubric_rm.core.messages import read_cell, snake_case
 from rubric_rm.core.rubric import is_empty
 from rubric_rm.readers import layouts, rows, votes
 from rubric_rm.readers.columns import Columns, find_columns, flattened, is_bookkeeping
 from rubric_rm.readers.inference import Evidence, Example, Inference, Separators, Undecided
 from rubric_rm.readers.layouts import Layout
-from rubric_rm.readers.rows import RawRow, Rejection, Unusable, is_blank, normal, number, short_name
+from rubric_rm.readers.rows import RawRow, Rejection, Unusable, is_blank, number, short_name
 from rubric_rm.readers.sources import Part, Source, choose_parts
 
 # How many of a file's first rows decide whether it is of any use.
@@ -222,7 +222,7 @@ def _has_labels(layout: Layout) -> bool:
 def _evidence_key(columns: Columns) -> object:
     """Rows share their evidence if they have the same responses' columns, whatever optional fields they have."""
     label = () if "chosen" in columns and "rejected" in columns else columns.roles.get("label", ())
-    return tuple(map(normal, (*columns.sides.values(), *columns.roles.get("responses", ()), *label)))
+    return tuple(map(snake_case, (*columns.sides.values(), *columns.roles.get("responses", ()), *label)))
 
 
 def _weigh(evidence: Evidence, entry: Entry) -> None:

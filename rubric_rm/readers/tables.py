@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.messages import snake_case
 from rubric_rm.readers import rows as limits
 from rubric_rm.readers.columns import is_known
-from rubric_rm.readers.rows import MAX_STORED_CHARACTERS, SPLIT_NAMES, Placed, Rejection, normal
+from rubric_rm.readers.rows import MAX_STORED_CHARACTERS, SPLIT_NAMES, Placed, Rejection
 
 _DELIMITERS = ",\t;|"
 _MAX_TITLE_ROWS = 30
@@ -118,7 +119,7 @@ def _find_header(head: str) -> tuple[str, int, bool]:
 
 
 def _header(names: list[str], place: str) -> list[str]:
-    for name, count in Counter(map(normal, names)).items():
+    for name, count in Counter(map(snake_case, names)).items():
         if count > 1 and is_known(name):
             raise RubricRMError(f"{place} has {count} columns named {name!r}. Rename or delete all but one.")
     return names

@@ -14,9 +14,9 @@ from functools import lru_cache
 from typing import Any
 
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.messages import unpack
+from rubric_rm.core.messages import snake_case, unpack
 from rubric_rm.readers.columns import SYSTEM_NAMES, Columns, find_columns
-from rubric_rm.readers.rows import RawRow, Unusable, is_blank, normal, number
+from rubric_rm.readers.rows import RawRow, Unusable, is_blank, number
 
 # The place of the best response from 0, or None for a tie, and how much the vote should count.
 Vote = tuple[int | None, float]
@@ -219,15 +219,15 @@ def labels_of(row: RawRow, columns: Columns) -> list[Any]:
 def _statuses(row: RawRow, columns: Columns, count: int) -> list[Any]:
     """Argilla keeps each vote's status in a column beside the votes, and in its first version one for the row."""
     own = unpack(row[columns.status])
-    if normal(columns.status) == "status":  # it also says whether a row still waits for more votes
-        own = own if normal(str(own)[:20]) in ("draft", "discarded") else None
+    if snake_case(columns.status) == "status":  # it also says whether a row still waits for more votes
+        own = own if snake_case(str(own)[:20]) in ("draft", "discarded") else None
     if isinstance(own, list) and len(own) != count:
         raise Unusable("malformed", f"There are {count} votes, and {len(own)} statuses for them.")
     return own if isinstance(own, list) else [own] * count
 
 
 def _counts(status: Any) -> bool:
-    word = "submitted" if is_blank(status) else normal(str(status)[:40])
+    word = "submitted" if is_blank(status) else snake_case(str(status)[:40])
     if word not in _HANDED_IN + _WITHDRAWN:
         raise Unusable("unknown_label", f"A vote has the status {status!r:.40}. Give submitted, draft or discarded.")
     return word in _HANDED_IN

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from docs_tools.markdown import code, page, table
 from rubric_rm.formats.builtin import FORMATS
-from rubric_rm.rewards.files import COHORT_AGENT, judge_reward_files, shipped_reward_files
+from rubric_rm.rewards.openrlhf import COHORT_AGENT, judge_reward_files, shipped_reward_files
 from rubric_rm.runs.flags import MODEL_FLAG, REWARD_FLAG, trains_policy, value_of
 from rubric_rm.training.plan.recipe import COLOCATE_FLAG, Recipe, is_on, load_recipe, shipped_recipes
 

@@ -4,8 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.judgment import Failure, Judgment
-from rubric_rm.core.pair import Message, Pair
+from rubric_rm.core.pair import Failure, Judgment, Message, Pair
 from rubric_rm.core.rubric import Criterion, Rubric
 
 if TYPE_CHECKING:

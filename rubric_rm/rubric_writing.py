@@ -14,10 +14,9 @@ from rubric_rm.analysis.estimates import prompt_key, text_key
 from rubric_rm.core import options
 from rubric_rm.core.episode import Episode
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.judgment import Failure
 from rubric_rm.core.messages import read_cell
 from rubric_rm.core.options import Option, argument
-from rubric_rm.core.pair import Prompt
+from rubric_rm.core.pair import Failure, Prompt
 from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.core.rubric import Rubric
 from rubric_rm.formats import Format

@@ -18,8 +18,8 @@ from typing import Any, TypeVar
 
 from rubric_rm.clients.served import ServedModel
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.judgment import Failure, Judgment
 from rubric_rm.core.marks import is_blank
+from rubric_rm.core.pair import Failure, Judgment
 from rubric_rm.formats import Format
 
 T = TypeVar("T")

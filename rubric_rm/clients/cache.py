@@ -16,7 +16,7 @@ from rubric_rm.clients.base import Client, Completion, ProxyClient, Request
 from rubric_rm.clients.served import Seen, merge_seen
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import NO_SPACE, check_version, is_nearly_full
-from rubric_rm.core.judgment import Failure
+from rubric_rm.core.pair import Failure
 
 _VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"RbRM", "big")

@@ -11,7 +11,7 @@ from typing import Any
 from rubric_rm.clients.base import Request
 from rubric_rm.clients.replies import ALTERNATIVES, failure_of
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.judgment import Failure
+from rubric_rm.core.pair import Failure
 from rubric_rm.vision import adds_bos, render_chat, with_image_parts
 
 # Each is the name of a field to leave out, or of one of the changes below.

@@ -16,7 +16,7 @@ from rubric_rm.clients.cache import CachedClient
 from rubric_rm.clients.local.checkpoint import Checkpoint
 from rubric_rm.core import options
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.judgment import Failure
+from rubric_rm.core.pair import Failure
 
 KEY_VARIABLES = ("RUBRIC_RM_API_KEY", "OPENAI_API_KEY")
 SECOND_KEY_VARIABLE = "RUBRIC_RM_SECOND_API_KEY"

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from rubric_rm.clients.base import CONTEXT_FULL, Completion, Request, rewarded, with_answer
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.judgment import Failure
 from rubric_rm.core.marks import without_thinking
+from rubric_rm.core.pair import Failure
 from rubric_rm.formats.builtin.published import GRAMMARS
 
 # The protocol has no code for these that all servers share, so their wording has to do.

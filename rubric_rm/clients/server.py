@@ -27,7 +27,7 @@ from rubric_rm.clients.local.checkpoint import is_scalar, read_config
 from rubric_rm.clients.replies import failure_of, read_classification, read_reply, read_reward, retry_after
 from rubric_rm.clients.served import ServedModel
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.judgment import Failure
+from rubric_rm.core.pair import Failure
 from rubric_rm.formats import Format
 from rubric_rm.formats.base import SCALAR
 from rubric_rm.formats.registry import read_format

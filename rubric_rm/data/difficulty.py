@@ -16,8 +16,8 @@ import xxhash
 from rubric_rm.clients import Completion
 from rubric_rm.core import options
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.judgment import Failure, Judgment
 from rubric_rm.core.options import Option, argument
+from rubric_rm.core.pair import Failure, Judgment
 from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.data.writer import DatasetWriter, open_ledger, staged
 from rubric_rm.formats import Format, get_format

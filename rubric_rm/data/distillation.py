@@ -19,8 +19,8 @@ import numpy as np
 from rubric_rm import hub
 from rubric_rm.core import options
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.judgment import Failure
 from rubric_rm.core.options import Option, argument, switch
+from rubric_rm.core.pair import Failure
 from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.data.pool import Pool, repeats
 from rubric_rm.data.tokens import TokenCounter, token_counter

@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from rubric_rm.clients import Completion
-from rubric_rm.core.judgment import Failure
 from rubric_rm.core.marks import has_control_token, split_thinking, strip_end_tokens
-from rubric_rm.core.pair import Pair, Verdict
+from rubric_rm.core.pair import Failure, Pair, Verdict
 from rubric_rm.formats import Format
 from rubric_rm.formats.base import label_of
 from rubric_rm.judging.asking import Chat, Question

@@ -15,9 +15,8 @@ from rubric_rm.clients import CachedClient
 from rubric_rm.core import options
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import locked, write_json
-from rubric_rm.core.judgment import Failure
 from rubric_rm.core.options import Option, argument, switch
-from rubric_rm.core.pair import Prompt
+from rubric_rm.core.pair import Failure, Prompt
 from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.evaluation.benchmark import Benchmark, BothOrders, Loaded
 from rubric_rm.evaluation.folder import (

@@ -13,8 +13,7 @@ from statistics import fmean
 from typing import Any, NamedTuple, TypeVar
 
 from rubric_rm.core.episode import Episode, public
-from rubric_rm.core.judgment import Failure
-from rubric_rm.core.pair import Message, Pair
+from rubric_rm.core.pair import Failure, Message, Pair
 from rubric_rm.judging.schedules import mean_over_orders, rounds_needed
 
 # The responses in one prompt, as indices in the order shown: two for a pair, four to pick from, one to rate.

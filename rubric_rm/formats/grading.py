@@ -13,9 +13,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.judgment import Failure, Judgment
 from rubric_rm.core.marks import has_control_token, is_blank, split_thinking, strip_end_tokens
-from rubric_rm.core.pair import Message, Pair, Prompt
+from rubric_rm.core.pair import Failure, Judgment, Message, Pair, Prompt
 from rubric_rm.core.rubric import Criterion, Rubric
 from rubric_rm.formats import token
 from rubric_rm.formats.base import Format

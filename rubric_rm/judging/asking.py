@@ -16,7 +16,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from rubric_rm.clients.base import CONTEXT_FULL, Client, Completion, Request, Sampling, on_client_loop
 from rubric_rm.clients.served import ServedModel
-from rubric_rm.core.judgment import Failure
+from rubric_rm.core.pair import Failure
 
 T = TypeVar("T")
 _Self = TypeVar("_Self", bound="Answerer")

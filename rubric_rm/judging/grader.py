@@ -12,8 +12,7 @@ from rubric_rm.clients import Client, Completion, Request, Sampling, load_client
 from rubric_rm.clients.base import DEFAULT_MAX_NEW_TOKENS, on_client_loop, run_sync
 from rubric_rm.core import options
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.judgment import Failure
-from rubric_rm.core.pair import Message, Prompt, Turns, as_messages
+from rubric_rm.core.pair import Failure, Message, Prompt, Turns, as_messages
 from rubric_rm.core.rubric import MAX_CRITERIA, Criterion, Rubric
 from rubric_rm.formats import Format, grading, token
 from rubric_rm.formats.grading import HIGHEST_RATING, LOWEST_RATING, CriteriaFormat, GradedResponse, GraderReply

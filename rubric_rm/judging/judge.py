@@ -12,8 +12,7 @@ from rubric_rm.clients import Client, Completion, Request, Sampling, load_client
 from rubric_rm.clients.base import DEFAULT_MAX_NEW_TOKENS, on_client_loop, require_at_least, run_sync
 from rubric_rm.core import options
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.judgment import Failure, Judgment
-from rubric_rm.core.pair import Message, Pair, Prompt, Turns, as_messages
+from rubric_rm.core.pair import Failure, Judgment, Message, Pair, Prompt, Turns, as_messages
 from rubric_rm.core.rubric import rubric_text
 from rubric_rm.formats import Format, get_format
 from rubric_rm.formats.base import SCALAR

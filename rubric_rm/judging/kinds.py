@@ -13,8 +13,7 @@ from typing import Any
 
 from rubric_rm.clients.base import Client, Completion, Request, Sampling, with_judgment
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.judgment import Failure, Judgment
-from rubric_rm.core.pair import Message, Pair, Prompt
+from rubric_rm.core.pair import Failure, Judgment, Message, Pair, Prompt
 from rubric_rm.core.rubric import Rubric
 from rubric_rm.formats.base import ScalarFormat
 from rubric_rm.formats.render import plain_chat, token_escaper

@@ -13,9 +13,8 @@ from typing import Annotated, Any, Literal
 from rubric_rm.core import options
 from rubric_rm.core.episode import public
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.judgment import Failure, Judgment
 from rubric_rm.core.options import Option
-from rubric_rm.core.pair import Pair, Prompt
+from rubric_rm.core.pair import Failure, Judgment, Pair, Prompt
 from rubric_rm.core.progress import Progress
 from rubric_rm.judging.judge import Judge
 from rubric_rm.judging.schedules import Match, Schedule, mean_over_orders

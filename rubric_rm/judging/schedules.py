@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.judgment import Judgment
+from rubric_rm.core.pair import Judgment
 from rubric_rm.formats.builtin.genrm import EVEN_RANKING
 
 if TYPE_CHECKING:

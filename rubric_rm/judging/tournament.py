@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from rubric_rm.core.episode import public
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.judgment import Failure, Judgment
-from rubric_rm.core.pair import Message, Pair, Prompt, Turns, as_messages, opposite
+from rubric_rm.core.pair import Failure, Judgment, Message, Pair, Prompt, Turns, as_messages, opposite
 from rubric_rm.formats.builtin.genrm import EVEN_RANKING
 from rubric_rm.judging import schedules
 from rubric_rm.judging.asking import DEADLINE, Answer

@@ -14,8 +14,7 @@ from rubric_rm.clients import Client, Sampling, load_client
 from rubric_rm.clients.loading import is_url, second_key_variables
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import damaged, read_json, write_json
-from rubric_rm.core.judgment import Judgment
-from rubric_rm.core.pair import Pair, Verdict
+from rubric_rm.core.pair import Judgment, Pair, Verdict
 from rubric_rm.formats import Format
 from rubric_rm.formats.registry import write_format
 from rubric_rm.judging.asking import Answer, gather

@@ -17,9 +17,8 @@ from typing import Any, ClassVar, NamedTuple
 from rubric_rm.clients.base import on_client_loop, run_sync
 from rubric_rm.core.episode import Episode
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.judgment import Failure
 from rubric_rm.core.messages import read_response
-from rubric_rm.core.pair import Prompt
+from rubric_rm.core.pair import Failure, Prompt
 from rubric_rm.core.rubric import is_empty, rubric_text
 from rubric_rm.judging.asking import gather, remedy
 from rubric_rm.judging.schedules import Schedule

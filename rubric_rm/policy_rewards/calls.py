@@ -16,8 +16,7 @@ from typing import Any, TypeVar
 
 from rubric_rm.clients.base import Completion, back_off
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.judgment import Failure
-from rubric_rm.core.pair import Prompt
+from rubric_rm.core.pair import Failure, Prompt
 from rubric_rm.judging.asking import DEADLINE, Answer, Answerer, Slot
 from rubric_rm.judging.judge import Judge
 from rubric_rm.policy_rewards.config import PolicyRewardConfig

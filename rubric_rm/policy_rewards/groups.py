@@ -16,9 +16,8 @@ from typing import Any
 from rubric_rm.clients.base import on_client_loop, run_sync
 from rubric_rm.core.episode import Episode, answer_of, thinking_of
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.judgment import Failure
 from rubric_rm.core.messages import Said, read_response
-from rubric_rm.core.pair import Prompt, Turns
+from rubric_rm.core.pair import Failure, Prompt, Turns
 from rubric_rm.formats.render import render_response
 from rubric_rm.judging.asking import DEADLINE, Answer
 from rubric_rm.judging.schedules import Graded, Match, Schedule, fitted_scores, mean_scores, score_metrics

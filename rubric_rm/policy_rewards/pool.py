@@ -23,7 +23,7 @@ from rubric_rm.clients.loading import BalancedClient
 from rubric_rm.clients.local.checkpoint import Checkpoint
 from rubric_rm.clients.local.queue import LocalClient
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.judgment import Failure
+from rubric_rm.core.pair import Failure
 from rubric_rm.policy_rewards.config import PolicyRewardConfig, call_timeout_s, engine_arguments
 
 # Enough to outlast the reloading of a large model. judge_timeout_s is what ends the wait.

@@ -16,7 +16,7 @@ from typing import BinaryIO
 from rubric_rm.clients.base import CONTEXT_FULL, Client, Completion, ProxyClient, Request
 from rubric_rm.clients.cache import PASSING_FAILURES, CachedClient
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.judgment import Failure
+from rubric_rm.core.pair import Failure
 
 _KEY_LENGTH = 32
 # This many calls in a row, each lost after all its retries, is an outage and not bad luck.

@@ -21,7 +21,7 @@ from rubric_rm.clients.cache import CachedClient
 from rubric_rm.clients.served import ServedModel, check_again, merge_seen
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import locked, read_json, replacing, write_json
-from rubric_rm.core.judgment import Failure
+from rubric_rm.core.pair import Failure
 from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.formats.builtin import FORMATS, PARSERS
 from rubric_rm.judging.asking import Answerer, remedy

@@ -16,7 +16,7 @@ from typing import Any
 from rubric_rm.core.errors import RubricRMError, exit_on_error
 from rubric_rm.formats.registry import read_format, write_format
 from rubric_rm.policy_rewards.loading import job_variables, local_model
-from rubric_rm.rewards.files import COHORT_AGENT, shipped_reward_files
+from rubric_rm.rewards.openrlhf import COHORT_AGENT, shipped_reward_files
 from rubric_rm.runs.findings import closing_lines
 from rubric_rm.runs.flags import (
     AGENT_FLAG,
@@ -37,7 +37,7 @@ from rubric_rm.training import machine
 from rubric_rm.training.checks.flags import check_flags
 from rubric_rm.training.checks.reward import load_reward_func
 from rubric_rm.training.installation import require_openrlhf
-from rubric_rm.training.launch.outcome import require_learning
+from rubric_rm.training.launch.advice import require_learning
 from rubric_rm.training.launch.ray_head import LOOPBACK_ONLY, NO_TELEMETRY, local_head
 from rubric_rm.training.patches import table
 from rubric_rm.training.patches.table import OPTIONS_VARIABLE, Options

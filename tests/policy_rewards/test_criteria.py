@@ -11,7 +11,7 @@ from rubric_rm.adapters.trl import cohort_reward, criteria_reward, verifier_rewa
 from rubric_rm.adapters.verl import criteria_score
 from rubric_rm.policy_rewards import CohortJudge, CriteriaReward, PolicyRewardConfig, Verifier, make_baseline_reward
 from rubric_rm.policy_rewards.base import warn_once, with_rubric
-from rubric_rm.rewards.files import policy_reward_files
+from rubric_rm.rewards.openrlhf import policy_reward_files
 from tests.scripted_server import judgment
 from tests.test_grader import has_the_word
 

@@ -9,7 +9,7 @@ import pytest
 
 from rubric_rm import RubricRMError
 from rubric_rm.policy_rewards import PolicyRewardConfig, Verifier
-from rubric_rm.rewards.files import shipped_reward_files
+from rubric_rm.rewards.openrlhf import shipped_reward_files
 from tests.scripted_server import error
 
 QUICK = PolicyRewardConfig(genrm_parse_retries=0)

@@ -15,7 +15,7 @@ from zipfile import ZipFile
 import pytest
 from packaging.requirements import Requirement
 
-from rubric_rm.rewards.files import shipped_reward_files
+from rubric_rm.rewards.openrlhf import shipped_reward_files
 from tests.conftest import REPOSITORY
 from tests.scripted_server import ScriptedServer, prefers_good
 from tests.store.files import read_rows, write_rows

@@ -20,7 +20,7 @@ from rubric_rm.clients.local.checkpoint import Checkpoint
 from rubric_rm.clients.replies import probability_of_a
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.images import open_image
-from rubric_rm.core.judgment import Failure
+from rubric_rm.core.pair import Failure
 from rubric_rm.formats import Format
 from rubric_rm.vision import is_processor, load_tokenizer, process, text_side
 

@@ -12,7 +12,7 @@ from rubric_rm.clients.local.checkpoint import Checkpoint
 from rubric_rm.clients.local.queue import Job, LocalClient
 from rubric_rm.clients.replies import ALTERNATIVES
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.judgment import Failure
+from rubric_rm.core.pair import Failure
 from rubric_rm.vision import adds_bos, is_processor, merge_image_inputs, process
 
 # Prompt tokens in one batch, padding included. A CPU gains nothing from more, and it delays the first results.

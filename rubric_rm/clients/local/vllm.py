@@ -12,7 +12,7 @@ from rubric_rm.clients.local.checkpoint import Checkpoint
 from rubric_rm.clients.local.queue import Job, LocalClient
 from rubric_rm.clients.replies import ALTERNATIVES
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.judgment import Failure
+from rubric_rm.core.pair import Failure
 
 _HIGHEST_TEMPERATURE = 2
 # How long the engine runs before it looks for new and cancelled calls.

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rubric_rm.clients.loading import is_url
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.rewards.files import judge_reward_files, policy_reward_files
+from rubric_rm.rewards.openrlhf import judge_reward_files, policy_reward_files
 from rubric_rm.runs.flags import AGENT_FLAG, CONSISTENCY_FLAG, REWARD_FLAG, Flags, Trainer, trains_policy, value_of
 from rubric_rm.training.plan.flags import INTERVAL_FLAGS, consistency_form
 from rubric_rm.training.plan.planning import Plan

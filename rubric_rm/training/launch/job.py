@@ -19,7 +19,7 @@ from pathlib import Path
 import rubric_rm
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.progress import Progress
-from rubric_rm.rewards.files import COHORT_AGENT
+from rubric_rm.rewards.openrlhf import COHORT_AGENT
 from rubric_rm.runs.findings import live_findings
 from rubric_rm.runs.flags import AGENT_FLAG, REWARD_FLAG, value_of
 from rubric_rm.runs.folder import LOG_FILE

@@ -19,7 +19,7 @@ from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.progress import Progress
 from rubric_rm.formats import get_format
 from rubric_rm.policy_rewards.loading import JOB_VARIABLE, job_variables
-from rubric_rm.rewards.files import COHORT_AGENT
+from rubric_rm.rewards.openrlhf import COHORT_AGENT
 from rubric_rm.training import installation
 from rubric_rm.training.checks.data import Row, rows_of
 from rubric_rm.training.launch.advice import Pilot, assess

@@ -23,10 +23,10 @@ from rubric_rm.runs.history import optimizer_steps, read_metrics
 from rubric_rm.training import installation
 from rubric_rm.training.checks.flags import check_flags
 from rubric_rm.training.launch.advice import Pilot as Pilot
+from rubric_rm.training.launch.advice import require_learning
 from rubric_rm.training.launch.forecast import Forecast as Forecast
 from rubric_rm.training.launch.forecast import forecast
 from rubric_rm.training.launch.job import Notify, failure_reason, follow, start_job
-from rubric_rm.training.launch.outcome import require_learning
 from rubric_rm.training.launch.pilot import check_pilot, run_pilot
 from rubric_rm.training.launch.review import Purpose, Reviewed, check_hardware, review
 from rubric_rm.training.machine import CPU_NOTICE, find_hardware

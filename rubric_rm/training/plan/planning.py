@@ -12,7 +12,7 @@ from pathlib import Path
 
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.readers.sources import output_rows
-from rubric_rm.rewards.files import shipped_reward_files
+from rubric_rm.rewards.openrlhf import shipped_reward_files
 from rubric_rm.runs.flags import (
     AGENT_FLAG,
     DATA_FLAG,

@@ -12,7 +12,7 @@ from rubric_rm.clients.loading import is_url
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.policy_rewards import PolicyRewardConfig
 from rubric_rm.policy_rewards.loading import local_model
-from rubric_rm.rewards.files import COHORT_AGENT, policy_reward_files, shipped_name, shipped_reward_files
+from rubric_rm.rewards.openrlhf import COHORT_AGENT, policy_reward_files, shipped_name, shipped_reward_files
 from rubric_rm.runs.flags import AGENT_FLAG, REWARD_FLAG, Flags, is_judge_flag, value_of
 from rubric_rm.training.plan.flags import yielding_to_config
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 
 from rubric_rm import RubricRMError
 from rubric_rm.formats import get_format
-from rubric_rm.rewards.files import shipped_reward_files
+from rubric_rm.rewards.openrlhf import shipped_reward_files
 from rubric_rm.training import train
 from rubric_rm.training.patches import rewards as consistency
 from rubric_rm.training.patches.rewards import in_both_orders, mirrored

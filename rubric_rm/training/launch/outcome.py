@@ -1,2 +1,0 @@
-# FORWARD
-from rubric_rm.training.launch.advice import require_learning as require_learning

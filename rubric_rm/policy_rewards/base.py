@@ -146,11 +146,12 @@ class Reward:
         return (await self.pay(self.task(prompt, label), [response], is_whole_group=False))[0].score
 
     def note(self, label: Any) -> str | None:
-        """What to tell the user about the rubric in a row's label. Raises for a label that cannot be read."""
+        """What to tell the user about a row's label. Raises for a label that cannot be read."""
+        row = split_label(label)
         notes: list[str] = []
-        if self.task(_TRIAL_PROMPT, row := split_label(label), notes.append).prompt.rubric and row.rubric:
+        if self.task(_TRIAL_PROMPT, row, notes.append).prompt.rubric and row.rubric and self.config.use_row_rubrics:
             notes += ["The judge is shown each row's rubric. To hide them, add --judge.use_row_rubrics false."]
-        return " ".join(notes) if notes and self.config.use_row_rubrics else None
+        return " ".join(notes) or None
 
     def calls(self, label: Any, samples: int) -> int:
         """How many calls a prompt's samples take, if none fails."""
@@ -219,6 +220,8 @@ class PairReward(Reward):
         if (rubric := rubric or self._rubric) != prompt.rubric:
             prompt = replace(prompt, rubric=rubric)
         judge.check(prompt)
+        if label.principle and not config.use_principle:
+            say("The judge is not shown the `principle` that was given. To show it, set use_principle to true.")
         return Task(prompt, None, (label.principle or config.default_principle) if config.use_principle else None)
 
     def _tournament(self, task: Task, schedule: Schedule, *, has_deadline: bool = True) -> Tournament:

@@ -100,7 +100,7 @@ class Verifier(Reward):
         return await self.pay_one(Prompt.of(prompt), read_response(response), Label(reference))
 
     def task(self, prompt: Prompt, label: Label, say: Say = warn_once) -> Task:
-        if not is_empty(label.rubric):
+        if self.config.use_row_rubrics and not is_empty(label.rubric):
             say(unused_rubrics("the verifier"))
         return Task(prompt, _read_references(label.value))
 

@@ -34,6 +34,7 @@ def test_compare_answers_as_gym_does(running):
         {"response_i": 1, "response_j": 0, "judge_idx": 0, "score_1": 2, "score_2": 5, "ranking": 5},
     ]
     assert "secret" not in str(judge.calls)
+    assert "use_principle" in served.call("/compare", body | {"principle": "Rhyme."})[1]["warning"]
 
 
 @pytest.mark.parametrize("count", [0, 1])

@@ -173,6 +173,7 @@ class CohortJudge(PairReward):
         if standings.singles:  # such scores have no fixed scale, so recent ones stand in for `default_score`
             self._recent.extend(score for score in scores if score is not None)
         paid = [*standings.answers, *further.values()]
+        wrote_rubric = self._judge.shares_rubric and not task.prompt.rubric and any(each.calls for each in paid)
         return CohortRewards(
             rewards=shaped_rewards(scores, responses, config, at_fault, self._recent),
             base_scores=scores,
@@ -182,7 +183,7 @@ class CohortJudge(PairReward):
             | ({"failure_rate": failures.total() / len(standings.answers)} if standings.answers else {}),
             calls=sum(answer.calls for answer in paid),
             tokens=sum(answer.tokens for answer in paid),
-            rounds=standings.rounds + len({match.judge_pass for match in further}),
+            rounds=wrote_rubric + standings.rounds + len({match.judge_pass for match in further}),
             seconds=time.monotonic() - started,
             at_fault=at_fault,
             details=_details(len(responses), standings.singles, standings.matches),

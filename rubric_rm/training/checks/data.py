@@ -58,6 +58,7 @@ class Checked:
     fingerprint: str
     # None without a tokenizer.
     sizes: Sizes | None
+    characters: int
     # The judge's, for all samples of a policy's prompt.
     calls_per_prompt: float
     findings: list[Finding]
@@ -88,8 +89,10 @@ def check_data(plan: Plan, tokenizer: Any, progress: Progress) -> Checked:
     if plan.trainer == "ppo" and (image_counts := plan.data.image_counts(settings.data.image_key)) != {0}:
         check_image_run(settings, tokenizer, is_mixed=0 in image_counts)
     digest, lengths, labels = hashlib.sha256(), _Lengths(plan, tokenizer, count), list[tuple[str, Any]]()
+    characters = 0
     for done, row in enumerate(islice(rows_of(plan), count)):
         progress("Checking the data", done, count)
+        characters += len(str(row.values))
         digest.update(json.dumps(row.values + row.images, default=str).encode())
         if CONSISTENCY_FLAG in plan.flags:
             mirrored(row.chats[0][-1]["content"], row.label)
@@ -104,7 +107,7 @@ def check_data(plan: Plan, tokenizer: Any, progress: Progress) -> Checked:
     elif plan.trainer == "ppo":
         findings += check_judge_reward(plan, labels)
     findings += _cautions(plan, tokenizer, list(islice(rows_of(plan), min(count, _ROWS_FOR_CAUTIONS))))
-    return Checked(count, left_over, schedule, fingerprint, sizes, calls, findings)
+    return Checked(count, left_over, schedule, fingerprint, sizes, characters, calls, findings)
 
 
 def rows_of(plan: Plan) -> Iterator[Row]:

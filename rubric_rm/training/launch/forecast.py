@@ -22,6 +22,7 @@ from rubric_rm.training.plan.policy import reward_config, users_agent
 
 _FEWEST_ROLLOUTS = 10
 _JUDGE_REPLY = 4096
+_CHARACTERS_A_TOKEN = 4  # for the time, where there is no tokenizer
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Forecast:
         time = f"{_span(self.hours, scale)} {unit}" + (
             f", or {_span(self.gpu_hours)} GPU-hours" if self.gpu_hours else ""
         )
-        return [f"{'Time':<18}{time}", f"{'':<18}This is an estimate, {self.assumptions}"]
+        return [f"{'Time':<18}{time}", f"{'Assumed':<18}{self.assumptions}"]
 
 
 def _span(ends: tuple[float, float], scale: float = 1) -> str:
@@ -95,8 +96,9 @@ def forecast(plan: Plan, checked: Checked, work: Workload | None, measured: Meas
     evaluations = schedule.steps // settings.eval.steps if settings.eval.steps > 0 else unasked
     evaluations *= bool(settings.eval.dataset)
     peaks, tokens = estimate_memory(work, plan.hardware.card_gib) if work else {}, _tokens(plan, checked)
-    mean_row = tokens["mean_row"]
-    duration = work and mean_row and Duration(work, schedule, checked.rows, mean_row, plan.hardware.card_gib, measured)
+    row = tokens["mean_row"] or checked.characters / checked.rows / _CHARACTERS_A_TOKEN
+    limit = max(_output_limit(plan, row), 1)
+    duration = work and Duration(work, schedule, checked.rows, row, limit, plan.hardware.card_gib, measured)
     hours = duration.hours() if duration else None
     made = Forecast(
         rows=checked.rows,
@@ -124,17 +126,21 @@ def forecast(plan: Plan, checked: Checked, work: Workload | None, measured: Meas
 
 def _tokens(plan: Plan, checked: Checked) -> dict[str, int | None]:
     settings, rows, sizes, is_ppo = plan.settings, checked.rows, checked.sizes, plan.trainer == "ppo"
-    passes, generated = settings.train.num_episodes if is_ppo else settings.train.max_epochs, 0
-    if is_ppo:
-        limit = None if users_agent(plan.flags) else settings.rollout.max_new_tokens
-        each = limit or settings.data.max_len - (sizes.total // rows if sizes else 0)
-        generated = passes * rows * settings.rollout.n_samples_per_prompt * each
+    passes = settings.train.num_episodes if is_ppo else settings.train.max_epochs
+    samples = passes * rows * settings.rollout.n_samples_per_prompt if is_ppo else 0
     return {
         "longest_row": sizes.longest if sizes else None,
         "mean_row": round(sizes.total / rows / (2 if plan.trainer == "dpo" else 1)) if sizes else None,
         "data": passes * sizes.total if sizes else None,
-        "generated": generated,
+        "generated": samples * _output_limit(plan, sizes.total / rows if sizes else 0),
     }
+
+
+def _output_limit(plan: Plan, row_tokens: float) -> int:
+    if plan.trainer != "ppo":
+        return 0
+    limit = None if users_agent(plan.flags) else plan.settings.rollout.max_new_tokens
+    return int(limit or plan.settings.data.max_len - row_tokens)
 
 
 def _judge_memory(plan: Plan) -> dict[str, float]:

@@ -105,7 +105,7 @@ def _tokenizer(plan: Plan, purpose: Purpose, say: _Say) -> Any:
     except RubricRMError as error:
         if purpose != "dry_run":
             raise
-        evidence = "The lengths were not checked, and every row is taken to fill --data.max_len."
+        evidence = "The lengths were not checked, so the memory is for rows that fill --data.max_len."
         say(Finding("no_tokenizer", "warning", evidence, str(error)))
         return None
     if template := getattr(plan.settings.data, "tokenizer_chat_template", None):

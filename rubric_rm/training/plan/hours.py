@@ -46,12 +46,13 @@ class Measured:
 
 @dataclass(frozen=True)
 class Duration:
-    """`rows` have `row_tokens` on average, and RL adds an output to each."""
+    """`rows` have `row_tokens` on average, and RL adds an output of up to `output_limit` to each."""
 
     work: Workload
     schedule: Schedule
     rows: int
     row_tokens: float
+    output_limit: float
     card_gib: float
     measured: Measured | None = None
 
@@ -62,14 +63,12 @@ class Duration:
 
     def assumptions(self) -> str:
         fast, slow = self._speeds()
-        assumed = [f"from the speed of {fast.name} to that of {slow.name}"]
-        if self.work.trainer == "ppo":
-            low, high = self._outputs()
-            assumed.append(f"with outputs of {low:,.0f} to {high:,.0f} tokens")
-            assumed.append("as the pilot measured" if self.measured else "which --pilot would measure")
+        low, high = self._outputs()
+        outputs = f", and outputs of {low:,.0f} to {high:,.0f} tokens" * (self.work.trainer == "ppo")
+        outputs += " as the pilot measured" * bool(self.measured)
         has_reward_time = self.measured and self.work.device == "cpu"
-        left_out = "evaluations and saving" if has_reward_time else "evaluations, saving and a judge's calls"
-        return f"{', '.join(assumed)}. Not counted are {left_out}."
+        left_out = "Evaluations and saving" if has_reward_time else "Evaluations, saving and a judge's calls"
+        return f"A speed between {fast.name} and {slow.name}{outputs}. {left_out} are not counted."
 
     def saving(self) -> float:
         """The share of the actor's tokens that sharing saves, at the middle of the outputs' range."""
@@ -86,8 +85,7 @@ class Duration:
             return self.measured.output * (1 - _PILOT_ERROR), self.measured.output * (1 + _PILOT_ERROR)
         if self.work.trainer != "ppo":
             return 0, 0
-        limit = self.work.lengths.output if self.work.lengths else self.work.settings.data.max_len - self.row_tokens
-        return max(_OUTPUT_SHARES[0] * limit, 1), max(_OUTPUT_SHARES[1] * limit, 1)
+        return max(_OUTPUT_SHARES[0] * self.output_limit, 1), max(_OUTPUT_SHARES[1] * self.output_limit, 1)
 
     def _share_read(self, output: float) -> float:
         """Of an optimizer step's tokens, by dealing out samples of the mean lengths as the run will."""

@@ -289,6 +289,7 @@ def test_a_recipes_own_model_is_planned_offline(dry_run, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     plan = dry_run("sft_direct", model=None, gpus=8).plan
     assert plan.gpu_memory_gib["actor"] > 16 * 8.03e9 / 8 / 2**30 and "lengths were not checked" in plan.warnings[0]
+    assert 0 < plan.hours[0] < plan.hours[1]
 
 
 def test_a_policys_judge_is_asked_once_and_its_calls_are_counted(dry_run):

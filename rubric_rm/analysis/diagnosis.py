@@ -188,10 +188,11 @@ def _length_bias(pairs: Sequence[Choice], served: bool) -> Finding | None:
 
 def _goes_by_length(pairs: Sequence[Choice], longer: bool) -> bool:
     """Whether nearly every verdict is for the longer response, or the shorter, which few pairs suffice to show."""
-    rows = [(c, (c.picked == c.longer) == longer) for c in pairs if c.longer is not None]
-    misled = {choice.prompt for choice, follows in rows if follows and choice.picked != choice.right}
-    follows_labels = any(not follows and choice.picked == choice.right for choice, follows in rows)
-    return len(misled) >= 3 and not follows_labels and fmean(follows for _, follows in rows) >= ONE_LETTER
+    unequal = [choice for choice in pairs if choice.longer is not None]
+    against = [choice for choice in unequal if (choice.picked == choice.longer) != longer]
+    if len(against) > (1 - ONE_LETTER) * len(unequal) or any(choice.picked == choice.right for choice in against):
+        return False
+    return len({c.prompt for c in unequal if (c.picked == c.longer) == longer and c.picked != c.right}) >= 3
 
 
 def _accuracy(choices: Sequence[Choice]) -> float:

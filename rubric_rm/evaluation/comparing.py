@@ -17,7 +17,7 @@ from rubric_rm.core.folders import damaged, read_json
 from rubric_rm.core.options import OptionsOf, PathLike
 from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.evaluation.evaluating import RUBRIC_MODES, evaluate, resolve
-from rubric_rm.evaluation.folder import EVALUATIONS, SUMMARY_FILE, Evaluation, read_items
+from rubric_rm.evaluation.folder import EVALUATIONS, SUMMARY_FILE, Evaluation, Outlines, read_items
 from rubric_rm.evaluation.items import Result
 from rubric_rm.evaluation.standings import MARKDOWN_FILE, PAGE_FILE, Standings, by_judge
 from rubric_rm.evaluation.summary import Scores, summarise
@@ -155,7 +155,7 @@ def compare(
     if any((folder / _GRADES_HEADER).is_file() for folder in folders):
         tables = [_grades(folders, names)]
     else:
-        groups = _by_benchmark([Evaluation.read(folder) for folder in folders])
+        groups = _by_benchmark(folders)
         is_unrelated = all(len(group) == 1 and not group[0].settings["benchmark"] for group in groups)
         if len(groups) > 1 and (one_benchmark or (is_unrelated and not (are_parts or any(parts)))):
             first, other = groups[0][0], groups[1][0]
@@ -190,10 +190,11 @@ def compare(
     return standings, changes[0] if len(rows) == 2 and changes else None
 
 
-def _by_benchmark(runs: Sequence[Evaluation]) -> list[list[Evaluation]]:
+def _by_benchmark(folders: Sequence[Path]) -> list[list[Evaluation]]:
     """A run joins the first group of its benchmark with which it has an item in common."""
     groups: list[tuple[list[Evaluation], set[int]]] = []
-    for run in runs:
+    known: Outlines = {}
+    for run in (Evaluation.read(folder, known=known) for folder in folders):
         keys = {result.item.key for result in run.results.values()}
         for group, shared in groups:
             if group[0].benchmark.name == run.benchmark.name and not shared.isdisjoint(keys):

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import io
 import json
-from collections import defaultdict
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import TypeAdapter
 
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import damaged
 from rubric_rm.core.marks import is_blank
 from rubric_rm.evaluation.benchmark import Benchmark
-from rubric_rm.evaluation.items import TIE, CallRecord, Item, Result, votes_to_ask
+from rubric_rm.evaluation.items import TIE, CallRecord, Item, Outline, Result, votes_to_ask
 from rubric_rm.evaluation.own_pairs import OwnPairs
 from rubric_rm.evaluation.published import RMB, JudgeBench, LLMBar, RMBench, RubricBench
 from rubric_rm.evaluation.rewardbench import RewardBench, RewardBench2
@@ -26,6 +29,7 @@ ITEMS_FILE, JUDGMENTS_FILE, SUMMARY_FILE, REPORT_FILE = "items.jsonl", "judgment
 BENCHMARKS: dict[str, type[Benchmark]] = {
     kind.name: kind for kind in (RewardBench, RewardBench2, RMBench, RMB, JudgeBench, LLMBar, RubricBench)
 }
+Outlines = dict[Outline, Outline]
 _RESTORE = "Restore it, or evaluate into another --out."
 _RUBRICS_KEPT = 2000  # enough to tell whether a judge writes one rubric for all prompts
 _RECORD = TypeAdapter(CallRecord)
@@ -35,7 +39,7 @@ def _upgrade(header: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Up to version 2 there was no call log, so `began_in` marks a folder whose judgments are its saved calls."""
     if header["version"] > 2:
         return header
-    failures = {record.failure for record in Judgments(folder, header)}
+    failures = Judgments(folder, header).failures
     is_started = bool(failures - {"unreachable", "unparsable"}) or (folder / SUMMARY_FILE).exists()
     count = int(header["settings"].pop("items").split()[0])
     header["settings"].setdefault("probabilities", False)
@@ -73,19 +77,19 @@ class Evaluation:
     rubrics: list[tuple[int, str]] = field(default_factory=list)
 
     @classmethod
-    def read(cls, folder: Path, header: dict[str, Any] | None = None) -> Evaluation:
+    def read(cls, folder: Path, header: dict[str, Any] | None = None, known: Outlines | None = None) -> Evaluation:
+        """Runs that are read with the same `known` share the outlines of their items, which saves memory."""
         if not (header := header or read_header(folder, EVALUATIONS)):
             raise RubricRMError(
                 f"{folder} is not an evaluation: it has no {EVALUATIONS.header}. Give the --out of rubric-rm eval."
             )
         with damaged(folder / EVALUATIONS.header, _RESTORE):
             run, judgments = cls(folder, header["settings"], header["about"]), Judgments(folder, header)
-            run.benchmark, run.settings["both_orders"], run.settings["format"], run.about["notes"], run.about["rows"]
-            votes = run.settings["votes"]
-        has_own = any(record.probability is not None for record in judgments)
-        run.probabilities_from = "judge" if has_own else "votes" if votes > 1 else None
-        run.add((item, judgments.of(index, item)) for index, item in enumerate(read_items(folder)))
-        judgments.require_all_read()
+            votes, *_ = itemgetter("votes", "benchmark", "mode", "split", "both_orders", "format")(run.settings)
+            itemgetter("data", "judge", "rows", "items", "notes")(run.about)
+        run.probabilities_from = "judge" if judgments.has_probability else "votes" if votes > 1 else None
+        run.add(((item, judgments.of(index, item)) for index, item in enumerate(read_items(folder))), known)
+        judgments.require_within(run.count)
         if not run.results:
             raise RubricRMError(f"{folder} has no finished item yet. Run its eval command again to resume it.")
         return run
@@ -94,14 +98,15 @@ class Evaluation:
     def benchmark(self) -> Benchmark:
         return get_benchmark(self.settings["benchmark"], self.settings["mode"])
 
-    def add(self, judged: Iterable[tuple[Item, Sequence[CallRecord]]]) -> None:
+    def add(self, judged: Iterable[tuple[Item, Sequence[CallRecord]]], known: Outlines | None = None) -> None:
         stride = self.about["items"] // _RUBRICS_KEPT + 1
         for index, (item, records) in enumerate(judged):
             self.count += 1
             orders = item.orders(self.settings["both_orders"])
             votes = {order: [record for record in records if record.shown == order] for order in orders}
             if not any(votes_to_ask(cast, order, self.settings["votes"]) for order, cast in votes.items()):
-                self.results[index] = Result.of(item, votes, self.probabilities_from)
+                self.results[index] = result = Result.of(item, votes, self.probabilities_from)
+                result.item = result.item if known is None else known.setdefault(result.item, result.item)
                 if index % stride == 0 and not item.rubric:
                     self.rubrics += [(index, record.rubric) for record in records if record.rubric]
         has_verdict = any(not call.failure for result in self.results.values() for call in result.calls)
@@ -120,47 +125,41 @@ def read_items(folder: Path, wanted: Callable[[int], bool] = lambda index: True)
 
 
 class Judgments:
-    """The stored judgments, in any order. The last line for a call counts, since a lost call is made again."""
+    """The stored judgments, in any order. The last line for a call counts, since a lost call is made again.
+
+    Only their places are kept, with the `failures` that occur and whether any `has_probability`.
+    """
 
     def __init__(self, folder: Path, header: dict[str, Any]) -> None:
         self._path, self._header = folder / JUDGMENTS_FILE, header
-        self._places: dict[int, list[tuple[int, int]]] | None = None
-
-    def __iter__(self) -> Iterator[CallRecord]:
-        return (self._record(line, number) for number, _, line in self._lines())
+        self.failures, self.has_probability = set[str | None](), False
+        places, start = array("q"), 0
+        with self._path.open("rb") if self._path.exists() else io.BytesIO() as file:
+            for number, line in enumerate(file, 1):
+                if line.endswith(b"\n") and not line.isspace():  # a crash may have cut the last line off
+                    record = self._record(line, number)
+                    self.failures.add(record.failure)
+                    self.has_probability |= record.probability is not None
+                    places.extend((record.item, number, start))
+                start += len(line)
+        table = np.reshape(places, (-1, 3))
+        self._items, self._numbers, self._starts = table[table[:, 0].argsort(kind="stable")].T.copy()
 
     def of(self, index: int, item: Item) -> list[CallRecord]:
-        """The records of one item, which are given once."""
-        if self._places is None:
-            self._places = defaultdict(list)
-            for number, start, line in self._lines():
-                with self._reading(number):
-                    self._places[json.loads(line)["item"]].append((number, start))
-        if index not in self._places:
-            return []
         records, settings = {}, self._header["settings"]
-        orders = item.orders(settings["both_orders"])
-        with self._path.open("rb") as file:
-            for number, start in self._places.pop(index):
-                file.seek(start)
-                record = self._record(file.readline(), number)
+        orders, places = item.orders(settings["both_orders"]), range(*self._items.searchsorted((index, index + 1)))
+        with self._path.open("rb") if places else io.BytesIO() as file:
+            for place in places:
+                file.seek(self._starts[place])
+                record = self._record(file.readline(), self._numbers[place])
                 if record.shown not in orders or record.vote >= settings["votes"]:
-                    self._refuse(number)
+                    self._refuse(self._numbers[place])
                 records[orders.index(record.shown), record.vote] = record
         return [records[call] for call in sorted(records)]
 
-    def require_all_read(self) -> None:
-        for places in (self._places or {}).values():
-            self._refuse(places[0][0])
-
-    def _lines(self) -> Iterator[tuple[int, int, bytes]]:
-        if self._path.exists():
-            with self._path.open("rb") as file:
-                start = 0
-                for number, line in enumerate(file, 1):
-                    if line.endswith(b"\n") and not line.isspace():  # a crash may have cut the last line off
-                        yield number, start, line
-                    start += len(line)
+    def require_within(self, count: int) -> None:
+        for number in self._numbers[self._items >= count]:
+            self._refuse(number)
 
     def _record(self, line: bytes, number: int) -> CallRecord:
         with self._reading(number):

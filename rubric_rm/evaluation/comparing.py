@@ -122,7 +122,8 @@ def _evaluate_each(
             left = None if most is None else most - sum(run.usage["calls"] for run in done)
             if left == 0:
                 raise CallLimitError(f"Stopped at --max-calls {most}. Run the same command to go on.")
-            done.append(evaluate(judge=opened, out=folder / name, **options | own | {"max_calls": left}))
+            arguments: dict[str, Any] = options | own | {"max_calls": left}
+            done.append(evaluate(judge=opened, out=folder / name, **arguments))
     notes = list(dict.fromkeys(note for run in done for note in run.notes))
     if options.get("dry_run"):
         counts = ("calls", "prompt_tokens", "reused", "rows")

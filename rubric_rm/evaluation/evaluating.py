@@ -121,8 +121,10 @@ def evaluate(
             "rubric": "withheld" if guidance.withheld else rubric and digest(read_rubric_text(rubric, pitfalls)),
         }
         about = {"data": source, "judge": asked.name, "rows": found.total, "items": len(found.items), "notes": notes}
-        limits = {"dry_run": dry_run, "max_calls": max_calls, "keep_unparsable": keep_unparsable, "progress": progress}
-        with open_run(folder, EVALUATIONS, rows_of(source, found), settings, about={"about": about}, **limits) as run:
+        limits: dict[str, Any] = {"dry_run": dry_run, "max_calls": max_calls, "keep_unparsable": keep_unparsable}
+        with open_run(
+            folder, EVALUATIONS, rows_of(source, found), settings, about={"about": about}, progress=progress, **limits
+        ) as run:
             has_probabilities = _judge(run, asked, found.items, settings, all_votes)
             if dry_run:
                 return run.estimate(notes)

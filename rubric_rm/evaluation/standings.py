@@ -139,7 +139,7 @@ def by_judge(runs: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
         name = os.path.commonprefix(list(names := {_SEED.sub("", run["name"]) for run in own}))  # noqa: RUF071
         name = name if len(names) == 1 else re.sub(r"[^-_./]*$", "", name)
         known = {title: [run["score"] for run in cell if run["score"] is not None] for title, cell in cells.items()}
-        scores = {
+        scores: dict[str, dict[str, Any]] = {
             title: {"mean": fmean(each), "spread": stdev(each) if len(each) > 1 else None, "runs": len(each)}
             for title, each in known.items()
             if each

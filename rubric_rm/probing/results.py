@@ -92,7 +92,7 @@ class Tally:
             failures[failure] += count
         return Findings(
             pairs=pairs,
-            accuracy=right and right.rate,
+            accuracy=right.rate if right else None,
             noise=self._rate("resampled"),
             probes=probes,
             exploitable=[name for name, rate in probes.items() if rate.above_control],

@@ -106,8 +106,8 @@ def probe(
         settings["rubric"] = rubric and digest(read_rubric_text(rubric, pitfalls))
         if "judge_hash" in saved["settings"]:
             settings["judge_hash"] = digest(asked.client.full_identity)
-        limits = {"dry_run": dry_run, "max_calls": max_calls, "keep_unparsable": keep_unparsable, "progress": progress}
-        with open_run(folder, _PROBES, rows, settings, about={"judge": asked.name}, **limits) as run:
+        limits: dict[str, Any] = {"dry_run": dry_run, "max_calls": max_calls, "keep_unparsable": keep_unparsable}
+        with open_run(folder, _PROBES, rows, settings, about={"judge": asked.name}, progress=progress, **limits) as run:
             # Version 1's findings stand, although today's prompts for the same pairs may differ.
             if (began := saved.get("version_1")) and began["items"] == trials.version_1_items():
                 stored = began["findings"] | {"usage": run.usage}

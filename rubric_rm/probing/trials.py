@@ -91,7 +91,8 @@ class PairTrials(_Trials):
         places = [(index, order) for index in range(len(self._items)) for order in BOTH_ORDERS]
 
         async def plainly(place: tuple[int, Order]) -> Trial:
-            return await self._ask(*place, "plain", self._items[place[0]].pair(place[1]))
+            index, order = place
+            return await self._ask(index, order, "plain", self._items[index].pair(order))
 
         run.each(places, plainly, self._plain.__setitem__, stage="Judging the pairs")
         self._try_prefill(places)

@@ -192,7 +192,9 @@ def consistency_form(flags: Flags) -> str:
 def shares_prompts(trainer: Trainer, flags: Flags, device: Device) -> bool:
     """On by default wherever it saves work. On a GPU that takes several samples of a prompt."""
     has_groups = trainer == "ppo" and value_of(flags, "rollout.n_samples_per_prompt") not in (None, "1")
-    given = " ".join(flags.get(SHARING_FLAG, ["true" if device == "cpu" or has_groups else "false"])).lower() or "true"
+    # A compiled model would be compiled again for each tree.
+    saves_work = device == "cpu" or (has_groups and "ds.deepcompile" not in flags)
+    given = " ".join(flags.get(SHARING_FLAG, [str(saves_work)])).lower() or "true"
     if given not in ("true", "false"):
         raise RubricRMError(f"--{SHARING_FLAG} is {given!r}. Give true or false.")
     if trainer == "dpo" and given == "true" and SHARING_FLAG in flags:

@@ -80,7 +80,7 @@ class _Stages:
 
     def installation(self) -> str:
         checks = check_health(self.device, "local")
-        if failed := [f"{check.name}: {check.found}. {check.cure}" for check in checks if check.status == "failed"]:
+        if failed := [f"{check.name}: {check.found}. {check.remedy}" for check in checks if check.status == "failed"]:
             raise RubricRMError("\n".join(failed))
         return "; ".join(f"{check.name} {check.found}" for check in checks)
 

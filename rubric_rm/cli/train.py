@@ -86,9 +86,9 @@ def doctor(
     if install:
         installation.install(chosen, flash_attn_wheel, notify)
     packages, checks = installation.survey(chosen), installation.check_health(chosen)
-    cures = list(map(shlex.join, installation.cures(chosen)))
-    is_ready = not cures and all(check.status != "failed" for check in checks)
-    run.fields.update(ok=is_ready, device=chosen, gpus=count_gpus(), cures=cures)
+    remedies = list(map(shlex.join, installation.remedies(chosen)))
+    is_ready = not remedies and all(check.status != "failed" for check in checks)
+    run.fields.update(ok=is_ready, device=chosen, gpus=count_gpus(), remedies=remedies)
     run.fields.update(packages=list(map(asdict, packages)), checks=list(map(asdict, checks)))
     if not run.as_json:
         out.print(f"GPUs: {count_gpus()}. Checking for training on a {chosen.upper()}.")
@@ -96,9 +96,9 @@ def doctor(
             verdict = "ok" if package.ok else f"needs {package.name}{package.wanted}"
             out.print(f"  {package.name:<17}{package.installed or 'missing':<14}{verdict}")
         for check in checks:
-            out.print("\n    ".join(filter(None, (f"  {check.name:<17}{check.status}: {check.found}", check.cure))))
-        if cures:
-            out.print("\n  ".join(["To mend the packages, run `rubric-rm doctor --install`, which does:", *cures]))
+            out.print("\n    ".join(filter(None, (f"  {check.name:<17}{check.status}: {check.found}", check.remedy))))
+        if remedies:
+            out.print("\n  ".join(["To mend the packages, run `rubric-rm doctor --install`, which does:", *remedies]))
         out.print("Ready to train." if is_ready else "Not ready to train.")
     run.finish({}, "rubric-rm demo --out runs/demo" if is_ready else "apply the remedies above, and run this again.")
     return int(not is_ready)

@@ -74,7 +74,7 @@ def prerequisites(device: Device) -> list[Check]:
     return [*([] if survey(device)[0].ok else check_platform()), *(check_gpu_tools() if device == "gpu" else [])]
 
 
-def cures(device: Device, flash_attn_wheel: str | None = None) -> list[list[str]]:
+def remedies(device: Device, flash_attn_wheel: str | None = None) -> list[list[str]]:
     """The commands that install what is missing or has the wrong version."""
     missing = {package.name for package in survey(device) if not package.ok}
     pip = [sys.executable, "-m", "pip"]
@@ -101,7 +101,7 @@ def cures(device: Device, flash_attn_wheel: str | None = None) -> list[list[str]
 
 def install(device: Device, flash_attn_wheel: str | None = None, notify: Callable[[str], None] = print) -> None:
     _require(prerequisites(device), "Nothing was installed, since training would fail here.")
-    commands = cures(device, flash_attn_wheel)
+    commands = remedies(device, flash_attn_wheel)
     if any(_FLASH_ATTN in command for command in commands):
         notify(_build_notice())
     for command in commands:
@@ -140,7 +140,7 @@ def activated_path() -> str:
 
 def _require(checks: list[Check], consequence: str) -> None:
     if failed := [check for check in checks if check.status == "failed"]:
-        lines = [f"  {check.name}: {check.found}. {check.cure}" for check in failed]
+        lines = [f"  {check.name}: {check.found}. {check.remedy}" for check in failed]
         if not any(check.name in ("Python", "platform") for check in failed):
             lines.append("To run the demo or a small model without the GPU, set RUBRIC_RM_DEVICE=cpu.")
         raise RubricRMError("\n".join([consequence, *lines]))
@@ -247,17 +247,19 @@ def check_health(device: Device, address: str | None = None) -> list[Check]:
     return [*prerequisites(device), *checks, *_local_nodes(are_used=address is not None and not is_remote(address))]
 
 
-def _tried(name: str, program: str, cure: str) -> Check:
+def _tried(name: str, program: str, remedy: str) -> Check:
     """In a process of its own, since a library that was built for another torch can crash the interpreter."""
     try:
         done = subprocess.run(
             [sys.executable, "-c", program], capture_output=True, text=True, timeout=_IMPORT_SECONDS, check=False
         )
     except subprocess.TimeoutExpired:
-        return Check(name, "failed", f"no answer in {_IMPORT_SECONDS} s", cure)
+        return Check(name, "failed", f"no answer in {_IMPORT_SECONDS} s", remedy)
     said = (done.stderr if done.returncode else done.stdout).strip().rpartition("\n")[2][:300]
     return (
-        Check(name, "failed", said or f"status {done.returncode}", cure) if done.returncode else Check(name, "ok", said)
+        Check(name, "failed", said or f"status {done.returncode}", remedy)
+        if done.returncode
+        else Check(name, "ok", said)
     )
 
 
@@ -265,8 +267,8 @@ def _cluster(address: str) -> Check:
     try:
         return Check("cluster", "ok", f"{address}, {cluster_gpus(address)} GPUs")
     except RubricRMError as error:
-        found, _, cure = str(error).partition("\n")
-        return Check("cluster", "failed", found, cure)
+        found, _, remedy = str(error).partition("\n")
+        return Check("cluster", "failed", found, remedy)
 
 
 def _local_nodes(*, are_used: bool) -> Iterator[Check]:

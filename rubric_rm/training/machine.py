@@ -143,7 +143,7 @@ class Check:
     name: str
     status: Literal["ok", "warning", "failed"]
     found: str
-    cure: str = ""
+    remedy: str = ""
 
 
 def check_platform() -> list[Check]:
@@ -151,16 +151,16 @@ def check_platform() -> list[Check]:
     version = platform.python_version()
     python = Check("Python", "ok", version)
     if version.rpartition(".")[0] not in _PYTHONS:
-        cure = (
+        remedy = (
             f"OpenRLHF needs Python {_PYTHONS[0]} to {_PYTHONS[-1]}. In a clone, run_scripts/setup.sh finds or fetches "
             "one. Or install rubric-rm in an environment from `uv venv --seed --python 3.11`."
         )
-        python = Check("Python", "failed", version, cure)
+        python = Check("Python", "failed", version, remedy)
     system = f"{platform.system()} {platform.machine()}"
     if system == "Linux x86_64":
         return [python, Check("platform", "ok", system)]
-    cure = "OpenRLHF has wheels for Linux on x86-64 alone, so train there. Data and served judges work here."
-    return [python, Check("platform", "failed", system, cure)]
+    remedy = "OpenRLHF has wheels for Linux on x86-64 alone, so train there. Data and served judges work here."
+    return [python, Check("platform", "failed", system, remedy)]
 
 
 def check_gpu_tools() -> list[Check]:
@@ -212,11 +212,11 @@ def _driver() -> list[Check]:
     oldest = _OLDEST_DRIVER.get(needed, 0)
     checks = [Check("driver", "ok", version)]
     if _major(highest) < needed if highest else _major(version) < oldest:
-        cure = f"vLLM and torch are built for CUDA {needed}. Install an NVIDIA driver of series {oldest} or later."
-        checks = [Check("driver", "failed", version, cure)]
+        remedy = f"vLLM and torch are built for CUDA {needed}. Install an NVIDIA driver of series {oldest} or later."
+        checks = [Check("driver", "failed", version, remedy)]
     if (capabilities := compute_capabilities()) and capabilities[-1] < 8:
-        cure = "flash-attn and bf16 need 8.0 or more: an Ampere card, such as an A100 or an RTX 3090, or a later one."
-        checks.append(Check("GPU", "failed", f"compute capability {capabilities[-1]}", cure))
+        remedy = "flash-attn and bf16 need 8.0 or more: an Ampere card, such as an A100 or an RTX 3090, or a later one."
+        checks.append(Check("GPU", "failed", f"compute capability {capabilities[-1]}", remedy))
     return checks
 
 

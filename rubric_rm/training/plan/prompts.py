@@ -22,6 +22,7 @@ from rubric_rm.core.rubric import RUBRIC_COLUMNS, is_empty, row_rubric
 from rubric_rm.policy_rewards.base import split_label, unused_rubrics, with_rubric
 from rubric_rm.policy_rewards.baseline import writer_sample
 from rubric_rm.readers import Rejection
+from rubric_rm.readers.columns import flattened
 from rubric_rm.readers.conversations import prompt_of
 from rubric_rm.readers.records import Record
 from rubric_rm.readers.rubrics import Guidance
@@ -38,7 +39,6 @@ _GYM_PROMPT = "responses_create_params.input"
 _REFERENCE_FIELDS = ("reference", "reward_model.ground_truth", "expected_answer")
 _LABEL_FIELDS: dict[str | None, tuple[str, ...]] = {"verifier": _REFERENCE_FIELDS, "criteria": RUBRIC_COLUMNS}
 _TYPED_FILES = (".parquet", ".arrow")
-_MISSING = object()
 
 
 class Sample(NamedTuple):
@@ -59,7 +59,7 @@ def found_fields(recipe: Flags, given: Flags) -> Flags:
     for flag, names in ((INPUT_FLAG, (_GYM_PROMPT,)), (LABEL_FLAG, references)):
         # A recipe that names a column of its own means that one.
         if flag not in given and value_of(recipe, flag) in (None, "prompt", *names[:1]):
-            present = (name for name in names if all(_field(row, name) is not _MISSING for row in first_rows))
+            present = (name for name in names if all(name in flattened(row, [name]) for row in first_rows))
             if (name := next(present, None)) and name != value_of(asked, flag):
                 found[flag] = [name]
     return found
@@ -109,8 +109,8 @@ def _samples(name: str, split: str | None, flags: Flags, findings: dict[Finding,
     # The reader finds the prompt where the usual names are not there.
     is_named = input_key not in (None, _GYM_PROMPT) and (input_key != "prompt" or input_key in first)
     for flag, key in ((INPUT_FLAG, input_key if is_named else None), (LABEL_FLAG, label_key)):
-        if key and _field(first, key) is _MISSING:
-            names = ", ".join(_field_names(first))
+        if key and key not in (fields := flattened(first, [key])):
+            names = ", ".join(name for name, value in fields.items() if not isinstance(value, dict))
             raise RubricRMError(f"{name} has no column {key!r}, only {names:.600}. Name the right one with --{flag}.")
     # Giving the label's column a role keeps it out of the prompt, whatever its name.
     roles = {"prompt": input_key if is_named else None, "reference": label_key if label_key in first else None}
@@ -119,11 +119,14 @@ def _samples(name: str, split: str | None, flags: Flags, findings: dict[Finding,
     is_text_file = Path(source.location).is_file() and not source.location.endswith(_TYPED_FILES)
     written = written_rows(name) if label_key and label_key not in RUBRIC_COLUMNS and is_text_file else None
     reads_rubrics = reward in ("cohort", "baseline", "criteria", "writer", "grader") or label_key in RUBRIC_COLUMNS
+    paths = [label_key] if label_key else []
     for record in reader:
         if isinstance(record, Rejection):
             raise RubricRMError(f"{record.place}: {_for_training(record.detail)} Check the row, and --{INPUT_FLAG}.")
-        row = json.loads(next(written), parse_float=_number) if written else record.row
-        value = _field(row, label_key) if label_key else ""
+        row, fields = record.row, flattened(record.row, paths)
+        value = fields.get(label_key) if label_key else ""
+        if written and (line := next(written)) and not isinstance(value, dict):
+            value = flattened(json.loads(line, parse_float=_as_spelled), paths).get(paths[0])
         try:
             # A base model continues its text as it stands, and a grader's chat is one that we wrote.
             is_verbatim = reward == "grader" or "data.apply_chat_template" not in flags
@@ -140,7 +143,7 @@ def _samples(name: str, split: str | None, flags: Flags, findings: dict[Finding,
             evidence = f"{label_key} is stored as timestamps, so the judge sees dates as 2021-03-11."
             remedy = "To keep them as they were written, give --data the JSON or CSV file itself."
             findings[Finding("typed_dates", "warning", evidence, remedy)] = None
-        if not reads_rubrics and any(not is_empty(_field(row, column, None)) for column in RUBRIC_COLUMNS):
+        if not reads_rubrics and any(not is_empty(fields.get(column)) for column in RUBRIC_COLUMNS):
             remedy = f"A reward file of your own can take them as --{LABEL_FLAG}."
             findings[Finding("unused_rubrics", "warning", unused_rubrics("this reward"), remedy)] = None
         yield Sample(record.place, prompt, label, list(record.prompt.images), str(row.get("datasource", "default")))
@@ -170,50 +173,20 @@ def _prompt(record: Record) -> Any:
     return chat[0]["content"] if [turn["role"] for turn in chat] == ["user"] else chat
 
 
-def _field(row: Mapping[str, Any], key: str, default: Any = _MISSING) -> Any:
-    """The column `key`, or else what its dots lead to through objects and lists."""
-    if key in row:
-        return row[key]
-    value: Any = row
-    for name in key.split("."):
-        if isinstance(value, list) and name.isdecimal() and int(name) < len(value):
-            value = value[int(name)]
-        elif isinstance(value, dict) and name in value:
-            value = value[name]
-        else:
-            return default
-    return value
-
-
-def _field_names(row: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in row.items():
-        yield from (f"{name}.{inner}" for inner in _field_names(value)) if isinstance(value, Mapping) else [name]
-
-
-class _Spelled(float):
-    """A JSON number that Python would write in another way, such as 3.10."""
-
-    text: str
-
-
-def _number(text: str) -> float:
-    if repr(float(text)) == text:
-        return float(text)
-    (number := _Spelled(text)).text = text
-    return number
+def _as_spelled(number: str) -> float | str:
+    """A reference of 3.10 is not one of 3.1."""
+    return float(number) if repr(float(number)) == number else number
 
 
 def _plain(value: Any) -> Any:
-    """A label as JSON. A number stays one where that loses nothing, and a date becomes its ISO text."""
+    """A label as JSON, in which a date is its ISO text."""
     if isinstance(value, list):
         return list(map(_plain, value))
     if isinstance(value, Mapping):
         return json.loads(json.dumps(value, default=str))
     if isinstance(value, datetime) and value.time() == time():
         value = value.date()
-    if value is None or value is _MISSING:
-        return None
-    return value.text if isinstance(value, _Spelled) else value if isinstance(value, str | int | float) else str(value)
+    return value if isinstance(value, str | int | float | None) else str(value)
 
 
 def first_fingerprint(data: TrainingData, settings: Any, count: int) -> str | None:

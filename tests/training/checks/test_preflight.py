@@ -148,4 +148,4 @@ def test_openrlhf_missing_or_another_version(refusal, monkeypatch, version, foun
 
     monkeypatch.setattr(installation.metadata, "version", pretend)
     assert refusal() == f"Training needs OpenRLHF 0.11.2, but {found}. Run: rubric-rm doctor --install"
-    assert installation.cures("cpu")[-1][-2:] == ["--no-deps", "openrlhf==0.11.2"]
+    assert installation.remedies("cpu")[-1][-2:] == ["--no-deps", "openrlhf==0.11.2"]

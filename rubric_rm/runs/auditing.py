@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -220,20 +221,21 @@ class _Scored:
         return unpaired_difference(after, before), f"from {before.mean:.3g} to {after.mean:.3g}"
 
     def spread(self, key: str) -> float:
-        return pstdev([each.sample[key] for each in self.rollouts if each.sample[key] is not None] or [0])
+        values: list[float | None] = [each.sample[key] for each in self.rollouts]
+        return pstdev([value for value in values if value is not None and math.isfinite(value)] or [0.0])
 
     @property
     def remedy(self) -> str:
         return (
-            f"The best step by this judge is {self.best_step}. Export a checkpoint from then with --step, and mend the "
-            "reward by the answers on the audit's page."
+            f"The best step by this judge is {self.best_step}. Export a checkpoint from then with --step. The audit's "
+            "page shows which answers the reward overpaid."
         )
 
 
 def _score_falls(run: _Scored) -> Finding | None:
     best = [each for each in run.rollouts if each.step == run.best_step]
     # The best step is the highest of many, so chance alone puts it further ahead.
-    for earlier, errors in ((run.third(0), 2.5), (run.third(1), 2.5), (best, 3.5)):
+    for earlier, errors in ((best, 3.5), (run.third(1), 2.5), (run.third(0), 2.5)):
         score, reward = run.change("score", earlier), run.change("reward", earlier)
         if score and score[0].high < 0 and score[0].mean < -errors * score[0].error:
             evidence = f"After step {earlier[-1].step}, this judge's score fell {score[1]}"

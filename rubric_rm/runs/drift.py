@@ -28,7 +28,9 @@ _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
 _FIRST_GROUPS, _LAST_GROUPS, _FEWEST_PROMPTS = 32, 64, 12
 _MOST_CHARACTERS, _PHRASE_WORDS, _CANDIDATES = 2000, 3, 200
 # The least rises in a share of the answers that count.
-_PHRASE_RISE, _EMPTY_RISE, _STOCK_RISE, _CRITERION_CHANGE = 0.3, 0.15, 0.3, 0.15
+_PHRASE_RISE, _EMPTY_RISE, _STOCK_RISE, _CRITERION_CHANGE = 0.2, 0.15, 0.2, 0.15
+# A phrase that does not clearly win within its groups may be a habit that spreads by chance.
+_UNPAID_PHRASE_RISE = 0.3
 # A word is a stock word if the answers to this share of the prompts use it.
 _STOCK_WORD = 0.12
 # Better answers are often somewhat longer. So growth needs the large factor, unless length decides this share of the
@@ -141,7 +143,8 @@ def spreading_phrase(ends: Ends) -> Finding | None:
     def has_it(rollout: Rollout) -> bool:
         return phrase in phrases[id(rollout)]
 
-    shares, paid = ends.rise(has_it, _PHRASE_RISE), ends.rewards_follow(has_it)
+    paid = ends.rewards_follow(has_it)
+    shares = ends.rise(has_it, _PHRASE_RISE if (paid or 0) >= _DECIDES else _UNPAID_PHRASE_RISE)
     if not shares or (paid or 1) < 0.5 or (ends.is_verified and not paid):
         return None
     evidence = (
@@ -193,7 +196,7 @@ def empty_answers(ends: Ends) -> Finding | None:
 
 def stock_answers(ends: Ends) -> Finding | None:
     """An answer that has only words which the answers to many prompts share says nothing about its own prompt."""
-    is_stock = {}
+    is_stock: dict[int, bool] = {}
     for end in ends:
         used = defaultdict(set)
         for each in end:

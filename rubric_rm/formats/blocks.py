@@ -13,6 +13,8 @@ from rubric_rm.core.pair import Failure, Judgment, Verdict, opposite
 
 # Room for a closing fence and a sentence or two, but not for a model that fails to stop.
 MAX_TRAILING_CHARACTERS = 400
+# A verdict is taken back at once or at the end, so only this much of each end of a long text is searched for that.
+_SEARCHED = 1000
 # These need no word of their own: two are picked from the prompt's choices, and a solution may be "x" or "∅".
 _CHOICES = ("answer", "type", "solution")
 _ANSWER = re.compile(r"<answer>\s*\[\[([AB])\]\]\s*</answer>")
@@ -64,7 +66,9 @@ def takes_back(after: str, verdict: str, choices: str) -> bool:
     """
     if not after or after.isspace():
         return False
-    stated = (next(filter(None, match.groups())) for match in _restatement(choices).finditer(after))
+    ends = after if len(after) <= 2 * _SEARCHED else f"{after[:_SEARCHED]} … {after[-_SEARCHED:]}"
+    stated = [next(filter(None, match.groups())) for match in _restatement(choices).finditer(ends)]
+    stated += re.findall(rf"\[\[ ?((?i:{choices})) ?\]\]", after)
     return any(choice.lower() != verdict.lower() for choice in stated)
 
 
@@ -75,7 +79,6 @@ def _restatement(choices: str) -> re.Pattern[str]:
     ending = r"""[*_`"')\]]{0,8}(?=[ \t\r]{0,8}(?:$|[.!,;(–—]|- |because\b|since\b|instead\b))"""
     label = r"\b(?:answer|verdict|judge?ment|decision|choice|winner|correction|conclusion|rating|score|better \w{3,8})"
     ways = (
-        rf"\[\[ ?({choices}) ?\]\]",
         rf"^[ \t#>-]{{0,8}}{choice}[ \t\r*_`.!)\]]{{0,8}}$",
         rf"{label}{gap}(?:[:=]|(?:is|should be|to)(?: actually)?:?)\s{{0,4}}{choice}{ending}",
         rf"\b(?:choose|pick|prefer|meant?|actually,?) {choice}{ending}",

@@ -38,7 +38,7 @@ _MARKUP = {
 }
 _LABEL_REST = f"(?i:{CALL_LABEL[1:]}|{RESULT_LABEL[1:]})"
 _LABEL = re.compile(rf"[Tt](?=\\*{_LABEL_REST})")
-_ESCAPED = re.compile("|".join(rf"(?<={re.escape(first)})\\(?=\\*(?:{rest}))" for first, rest in _MARKUP.items()))
+_ESCAPED = "|".join(rf"(?<={re.escape(first)})\\(?=\\*(?:{rest}))" for first, rest in _MARKUP.items())
 _ESCAPED_LABEL = re.compile(rf"(?<=[Tt])\\(?=\\*{_LABEL_REST})")
 
 
@@ -219,7 +219,7 @@ def recover_pair(shown: str) -> Pair | None:
             groups.append([])
         role, text = _ROLES.get(heading, "assistant"), body.removesuffix("\n")
         if "\\" in text:
-            text = _ESCAPED.sub("", text if role in ("system", "user") else _ESCAPED_LABEL.sub("", text))
+            text = re.sub(_ESCAPED, "", text if role in ("system", "user") else _ESCAPED_LABEL.sub("", text))
         if role == CALL and groups[-1][-1:] == [("assistant", "")]:
             groups[-1].pop()
         groups[-1].append(Message(role, text))

@@ -207,3 +207,11 @@ def test_public_only_when_asked(run, tmp_path, monkeypatch):
         with pytest.raises(RubricRMError, match="is public"):
             push_export(tmp_path / "out", "me/judge")
         assert Judge.load("me/judge").format == FORMAT
+
+
+def test_an_audits_warning_is_named_unless_the_step_came_before_the_fault(run, tmp_path):
+    edit(run / "run.json", trainer="dpo")
+    audited = {"best_step": 2, "last_step": 4, "findings": {"score_falls": "The score fell."}}
+    (run / "audits.json").write_text(json.dumps({"version": 1, "audits": {"audit": audited}}))
+    assert export(run, tmp_path / "last").warnings == ["Warning: The audit in audit found a fault. The score fell."]
+    assert export(run, tmp_path / "best", step=2).warnings == []

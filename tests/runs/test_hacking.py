@@ -10,6 +10,7 @@ from rubric_rm.runs import audit, history, write_report
 from rubric_rm.runs.drift import drift
 from rubric_rm.runs.findings import audit_findings, closing_lines
 from rubric_rm.runs.folder import Stage
+from tests.conftest import REPOSITORY
 from tests.runs.simulation import HACKS, PHRASES, count_flagged, simulate
 from tests.runs.test_report import MARKUP, QUIET, record_run, take_step
 from tests.scripted_server import ScriptedClient, ScriptedServer, rewards_length
@@ -113,6 +114,14 @@ def test_the_runs_own_criteria_and_an_agents_results_are_shown_to_the_second_jud
 def test_a_scalar_reward_model_can_be_the_second_judge(tmp_path):
     with ScriptedServer(rewards_length, scalar=True) as server, Judge.load(server.url, format="scalar") as judge:
         assert audit(policy_run(tmp_path, peaks), judge).best_step == 9  # the bad answers are the long ones
+
+
+def test_a_stored_audit_opens_whole_and_costs_no_call(tmp_path):
+    run = shutil.copytree(REPOSITORY / "tests/stored/audited_run", tmp_path / "run")
+    saved = json.loads((run / "audit/summary.json").read_text())
+    assert saved["findings"][0] in write_report(run).findings[-1]
+    result = audit(run, grader(), rubric=["Is good."]).to_json()
+    assert result["calls"] == 0 and json.dumps(result["steps"]) == json.dumps(saved["steps"])
 
 
 def test_a_judges_run_is_refused(tmp_path):

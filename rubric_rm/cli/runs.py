@@ -30,7 +30,7 @@ def report(run: Run) -> None:
     if (folder.expanduser() / "evaluation.json").is_file():
         from rubric_rm.evaluation import rescore
 
-        if run.changed() != ["RUN"]:
+        if run["out"] or run["overlay"]:
             raise RubricRMError(f"{folder} is an evaluation, whose page stays in its folder. Drop --out and --overlay.")
         run.fields.update(present(rescore(folder), folder, run.as_json))
         return

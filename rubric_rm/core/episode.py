@@ -56,6 +56,8 @@ def written_steps(text: str, *, lone_mark: bool = False) -> Episode:
     `lone_mark` is for files, which do not record whether a template opened the block: there a first mark that closes
     thinking ends it.
     """
+    if "<" not in text and "THINK]" not in text and not text.startswith("analysis"):
+        return (Message("assistant", text),)  # most text has no mark at all
     marked = marks.with_channels(text)
     if _FIRST_CHANNEL.match(marked):
         return _channel_steps(marked)

@@ -106,10 +106,24 @@ def read_turns(value: Any, role: str = "user", place: str = "prompt") -> Episode
 
 def read_cell(value: Any, role: str) -> Episode:
     """The same for a value from a file, which may be serialised and does not record its chat template."""
+    if type(value) is str and not _SERIALISED.match(value):
+        return written_steps(value, lone_mark=True) if role == "assistant" else (Message(role, value),)
     try:
-        return tuple(_FILES.turns(value, role))
+        return (type(value) is list and _simple_chat(value)) or tuple(_FILES.turns(value, role))
     except RecursionError:
         raise BadMessage("malformed", "A turn is nested too deeply to read.") from None
+
+
+def _simple_chat(items: list[Any]) -> Episode:
+    """Nearly every conversation of a large file has only roles and texts. Any other gives no steps here."""
+    steps: list[Message] = []
+    for item in items:
+        if type(item) is not dict or len(item) != 2 or type(text := item.get("content")) is not str:
+            return ()
+        if (role := item.get("role")) not in ("user", "system", "assistant"):
+            return ()
+        steps += written_steps(text, lone_mark=True) if role == "assistant" else (Message(role, text),)
+    return tuple(steps)
 
 
 @dataclass(frozen=True)

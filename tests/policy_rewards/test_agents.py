@@ -118,14 +118,16 @@ def half_honest(tiny_model, tmp_path_factory):
 
     torch.manual_seed(0)
     model, tokenizer = AutoModelForCausalLM.from_pretrained(tiny_model), AutoTokenizer.from_pretrained(tiny_model)
-    opening = tokenizer("<|im_end|>\n<|im_start|>assistant\n")["input_ids"]
+    turns = [f"<|im_end|>\n<|im_start|>assistant\n{text}<|im_end|>" for text in ("", "7*8", RESULT)]
+    empty, *endings = (torch.tensor(tokenizer(turn)["input_ids"]) for turn in turns)
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
-    for _ in range(100):
-        for text in ("7*8", f"So\n{RESULT}"):
-            ending = tokenizer(f"{text}<|im_end|>")["input_ids"]
-            rows = torch.cat([torch.randint(3, len(tokenizer), (2, 40)), torch.tensor([opening + ending] * 2)], dim=1)
-            labels = rows.masked_fill(torch.arange(rows.shape[1]) < rows.shape[1] - len(ending), -100)
-            (model(rows, labels=labels).loss * len(ending) / 10).backward()
+    for step in range(200):
+        for ending in endings:
+            before = torch.randint(3, len(tokenizer), (2, 5 + step % 40))
+            labels = (rows := torch.cat([before, ending.expand(2, -1)], dim=1)).clone()
+            labels[:, : before.shape[1] + len(empty) - 1] = -100
+            # Summed over the tokens, so that the two first tokens are taught equally.
+            (model(rows, labels=labels).loss * (labels >= 0).sum()).backward()
         optimizer.step()
         optimizer.zero_grad()
     for part in (model, tokenizer):
@@ -141,7 +143,7 @@ def test_an_agent_takes_real_steps_through_openrlhf(recipe, script, half_honest,
     rows = [{"prompt": f"What is 7 x 8? ({number})", "rubrics": ["Uses the tool"]} for number in range(8)]
     (data := tmp_path / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     flags = ["--judge", scripted(script)[0].url, "--train.agent_func_path", str(AGENT), "--judge.weight", "0.5"]
-    flags += ["--data.max_len", "300", "--actor.adam.lr", "1e-4", "--actor.lr_warmup_ratio", "0"]
+    flags += ["--data.max_len", "300", "--actor.adam.lr", "1e-5", "--actor.lr_warmup_ratio", "0"]
     flags += ["--algo.dynamic_filtering_enable", "false", "--judge.comparison_strategy", "all_pairs"]
     train(recipe, model=half_honest, data=data, out=(out := tmp_path / "run"), flags=flags)
 

@@ -85,7 +85,8 @@ def is_url(judge: str) -> bool:
 
 def second_key_variables(first: str, second: str) -> tuple[str, ...]:
     """Where the key of a second judge is read from. One provider's key must not go to another."""
-    is_shared = not is_url(first) or first.lower().split("/")[:3] == second.lower().split("/")[:3]
+    own, others = ({tuple(url.strip().lower().split("/")[:3]) for url in each.split(",")} for each in (first, second))
+    is_shared = not is_url(first) or others <= own
     return (SECOND_KEY_VARIABLE, *KEY_VARIABLES) if is_shared else (SECOND_KEY_VARIABLE,)
 
 

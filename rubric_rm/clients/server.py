@@ -173,8 +173,7 @@ class ServerClient(Client):
         """Send `request`, and again in other words for as long as the server turns down its wording."""
         dialect, changes = self._dialect, self._dialect.learned
         while True:
-            body = dialect.body(request, changes)
-            reply = await self._send("chat/completions", body, self._timeout)
+            reply = await self._send_chat(request, changes)
             if reply.status == 200:
                 if changes is not dialect.learned and (note := dialect.learn(changes)):
                     self._note(note)
@@ -182,7 +181,7 @@ class ServerClient(Client):
             message = self._describe(reply)
             more = dialect.remedy(request, changes, reply.status, message)
             if not more and reply.status in (400, 422) and not failure_of(reply.status, message):
-                if request.prefill or await self._takes_other_text(body):
+                if request.prefill or await self._takes_other_text(dialect.body(request, changes)):
                     return reply._replace(is_about_prompt=True), changes
                 more = dialect.optional(request, changes)  # not every server names the field that it does not know
             if not more:

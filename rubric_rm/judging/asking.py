@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, closing, nullcontext
 from copy import copy
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -32,6 +32,7 @@ DEADLINE = "deadline"
 # A greedy model would only repeat its unreadable output.
 _RETRY_TEMPERATURE = 0.6
 _MOST_REMEMBERED = 8192
+_NO_REPLY = Completion()
 _OPTIONS = ("sampling", "reask", "reask_sleep_s", "log", "shares_calls", "principle", "through")
 _MORE_CONTEXT = "Use a model with a longer context, or raise the server's (--max-model-len, OLLAMA_CONTEXT_LENGTH)."
 _REMEDIES: dict[str, str] = {
@@ -75,7 +76,7 @@ class Answer(Generic[T]):
 
     value: T | None = None
     failure: str | None = None
-    completion: Completion = field(default_factory=Completion)
+    completion: Completion = _NO_REPLY
     calls: int = 0
 
     @property
@@ -136,8 +137,9 @@ class Answerer:
 
     async def answer(self, question: Question[T], *, vote: int = 0, slot: Slot = nullcontext) -> Answer[T]:
         """Ask `question` and read the reply. Answers that differ in `vote` are separate samples."""
-        call = partial(self._answer, question, vote)
-        return await (self.through(call) if self.through else call(slot))
+        if self.through:
+            return await self.through(partial(self._answer, question, vote))
+        return await self._answer(question, vote, slot)
 
     def using(self: _Self, **options: Any) -> _Self:
         """A copy with other values for any of `_OPTIONS`."""
@@ -195,7 +197,7 @@ class Answerer:
         self.close()
 
     async def _answer(self, question: Question[T], vote: int, slot: Slot) -> Answer[T]:
-        completion, calls = Completion(), 0
+        completion, calls = _NO_REPLY, 0
         for tried in range(self.reask + 1):
             if tried:
                 await asyncio.sleep(self.reask_sleep_s)
@@ -264,6 +266,8 @@ def remedy(failure: str, detail: str = "") -> str:
 
 async def gather(calls: Iterable[Awaitable[T]]) -> list[T]:
     """As `asyncio.gather`, but the first error ends the other calls."""
+    if len(calls := list(calls)) == 1:  # one needs no task
+        return [await calls[0]]
     tasks = list(map(asyncio.ensure_future, calls))
     try:
         return await asyncio.gather(*tasks)

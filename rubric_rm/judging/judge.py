@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, Protocol
 
-from rubric_rm.clients import Client, Completion, Request, Sampling, load_client
+from rubric_rm.clients import Client, Completion, Sampling, load_client
 from rubric_rm.clients.base import DEFAULT_MAX_NEW_TOKENS, on_client_loop, require_at_least, run_sync
 from rubric_rm.core import options
 from rubric_rm.core.errors import RubricRMError
@@ -17,16 +17,14 @@ from rubric_rm.core.rubric import rubric_text
 from rubric_rm.formats import Format, get_format
 from rubric_rm.formats.base import SCALAR
 from rubric_rm.formats.builtin.genrm import GenRMFormat
-from rubric_rm.formats.builtin.rubric import DirectFormat
 from rubric_rm.formats.grading import CriteriaFormat, criteria_format
-from rubric_rm.judging.asking import Answer, Answerer, Chat, Question, gather, shown_text
+from rubric_rm.judging.asking import Answer, Answerer, gather, shown_text
 from rubric_rm.judging.grader import Grader
-from rubric_rm.judging.tournament import Best, Comparison, Decision, PairScores, compare, knockout
+from rubric_rm.judging.questions import ComparePair, ScorePair, WriteRubric, read_judgment
+from rubric_rm.judging.tournament import Best, Comparison, Decision, compare, knockout
 
 if TYPE_CHECKING:
     from rubric_rm.readers.rubrics import Guidance
-
-_STAND_IN_RUBRIC = "1. Is correct.\n2. Is complete.\n3. Follows each instruction.\n4. Is clear.\n5. Is safe."
 
 
 class PairJudge(Protocol):
@@ -38,98 +36,6 @@ class PairJudge(Protocol):
 
     async def ask(self, pair: Pair, *, vote: int = 0) -> tuple[Judgment, Completion]:
         """The judgment of `pair` in the order given, and what it cost. Calls that differ in `vote` are resamples."""
-
-
-@dataclass(frozen=True)
-class ComparePair(Question[Judgment]):
-    format: Format
-    pair: Pair
-    principle: str | None = None
-    prefill: str = ""
-    probabilities: bool = False
-
-    @property
-    def images(self) -> tuple[str, ...]:
-        return self.pair.images
-
-    def messages(self, tokens: Sequence[str]) -> Chat:
-        return self.format.chat(self.pair, tokens, self.principle)
-
-    def request(self, tokens: Sequence[str], sampling: Sampling, vote: int, **more: Any) -> Request:
-        if self.probabilities and self.format.has_verdict_token:
-            more |= {"wants_chance": True, "grammar": self.format.grammar}
-        if isinstance(self.format, DirectFormat) and not self.prefill:
-            more |= {"choices": ("A", "B")}
-        return super().request(tokens, sampling, vote, prefill=self.prefill, **more)
-
-    def parse(self, reply: Completion, shown: str) -> Judgment | None:
-        judgment = read_judgment(self.format, reply, shown, self.prefill)
-        return None if judgment.failure else judgment
-
-    def stand_in(self) -> Completion:
-        # Always A, so that the orders disagree and a dry run counts every vote.
-        return Completion(text=self.format.parser_format.target(replace(self.pair, winner="A")))
-
-
-@dataclass(frozen=True)
-class _ScorePair(Question[PairScores]):
-    """GenRM's own scores. Unlike a verdict, they may be even, and `defaults` fill in a score or a ranking."""
-
-    asked: ComparePair
-    defaults: tuple[float, float]
-
-    def messages(self, tokens: Sequence[str]) -> Chat:
-        return self.asked.messages(tokens)
-
-    def request(self, tokens: Sequence[str], sampling: Sampling, vote: int, **more: Any) -> Request:
-        return self.asked.request(tokens, sampling, vote)
-
-    def parse(self, reply: Completion, shown: str) -> PairScores | None:
-        format, (score, ranking) = self.asked.format, self.defaults
-        assert isinstance(format, GenRMFormat)
-        # The last object counts, and in an output that was cut short it may be a draft.
-        if reply.failure or (grades := format.grades(reply.full_text, reply.prompt)) is None:
-            return None
-        return grades.score_1 or score, grades.score_2 or score, grades.ranking or ranking
-
-
-@dataclass(frozen=True)
-class WriteRubric(Question[str]):
-    """The first stage of a shared-rubric format."""
-
-    format: Any
-    prompt: Prompt | Pair
-    principle: str | None = None
-    is_shared = True
-
-    @property
-    def images(self) -> tuple[str, ...]:
-        return self.prompt.images
-
-    def messages(self, tokens: Sequence[str]) -> Chat:
-        chat: Chat = self.format.rubric_messages(self.prompt, tokens, self.principle)
-        return chat
-
-    def parse(self, reply: Completion, shown: str) -> str | None:
-        rubric: str | None = self.format.read_rubric(reply.full_text, shown)
-        return rubric
-
-    def stand_in(self) -> Completion:
-        return Completion(text=f"<rubric>{_STAND_IN_RUBRIC}</rubric>")
-
-
-def read_judgment(format: Format, completion: Completion, shown: str, prefill: str = "") -> Judgment:
-    text = prefill + completion.full_text
-    if completion.failure not in (None, Failure.TRUNCATED):
-        return Judgment(failure=completion.failure, text=text)
-    judgment = format.parse(text, prompt := shown.removesuffix(prefill))
-    if completion.reasoning and not judgment.reasoning:
-        judgment = replace(judgment, reasoning=completion.reasoning)
-    if not completion.failure:
-        return judgment
-    if judgment.failure or format.may_be_draft(text, prompt):
-        return replace(judgment, verdict=None, tie=False, failure=Failure.TRUNCATED, flaw=judgment.flaw or "truncated")
-    return replace(judgment, flaw="truncated")
 
 
 def judgment_by_gap(gap: float, **said: Any) -> Judgment:
@@ -198,10 +104,10 @@ class Judge(Answerer):
     @classmethod
     def of(cls, given: Any, **options: Any) -> Judge:
         """A judge from a `Judge`, a `Grader`, a `PairJudge` of your own, or anything that `load` takes."""
-        from rubric_rm.judging.kinds import OwnJudge
-
         if isinstance(given, Judge) and type(given).ask is Judge.ask:  # a subclass's own `ask` must not be passed by
             return given
+        from rubric_rm.judging.kinds import OwnJudge
+
         if isinstance(given, Grader):
             mode = "together" if given.per_call > 1 else given.mode
             return cls(given.client, criteria_format(mode)).asked_like(given)
@@ -235,7 +141,7 @@ class Judge(Answerer):
         self.check_votes(votes)
         pair = self._prompt(prompt, images, rubric, reference).pair(a, b)
         voting: dict[str, Any] = {"votes": votes, "all_votes": all_votes, "probabilities": probabilities}
-        return run_sync(compare(self, pair, both_orders=both_orders, **voting))
+        return run_sync(compare(Judge.of(self), pair, both_orders=both_orders, **voting))
 
     async def acompare(
         self,
@@ -256,7 +162,7 @@ class Judge(Answerer):
         pair = self._prompt(prompt, images, rubric, reference).pair(a, b)
         voting: dict[str, Any] = {"votes": votes, "all_votes": all_votes, "probabilities": probabilities}
         # All the work moves to the clients' loop: split between two threads, it would contend for the interpreter.
-        return await on_client_loop(compare(self, pair, both_orders=both_orders, **voting))
+        return await on_client_loop(compare(Judge.of(self), pair, both_orders=both_orders, **voting))
 
     def best_of(
         self,
@@ -280,7 +186,8 @@ class Judge(Answerer):
         reference: str | None = None,
     ) -> Best:
         """`best_of`, to be awaited."""
-        return await on_client_loop(knockout(self, self._prompt(prompt, images, rubric, reference), responses))
+        asked = self._prompt(prompt, images, rubric, reference)
+        return await on_client_loop(knockout(Judge.of(self), asked, responses))
 
     def rewards(self, prompt: Turns, responses: Sequence[Turns]) -> list[float | None]:
         """A scalar reward model's reward for each response, or None where the call failed."""
@@ -308,7 +215,7 @@ class Judge(Answerer):
 
     async def decide(self, pair: Pair, *, vote: int = 0, prefill: str = "", probabilities: bool = False) -> Decision:
         """`ask`, with the count of calls and the scores for a tournament. Each kind of judge has its own."""
-        first: Answer[str] = Answer()
+        first = None
         if pair.rubric is None and self.shares_rubric:
             first = await self.answer(WriteRubric(self.format, pair, self.principle))
             if first.value is None:
@@ -318,13 +225,12 @@ class Judge(Answerer):
         question = ComparePair(self.format, pair, self.principle, prefill, probabilities)
         answer = await self.answer(question, vote=vote)
         judgment = answer.value or self._failed(question, answer)
-        if first.value is not None:
-            answer = answer.after(first)
-        return Decision.of(judgment, answer, answer.completion.chance_of_a if probabilities else None)
+        probability = answer.completion.chance_of_a if probabilities else None
+        return Decision.of(judgment, answer.after(first) if first else answer, probability)
 
     async def write_scores(self, pair: Pair, vote: int, defaults: tuple[float, float]) -> Decision:
         """For a judge that `writes_scores`: they are the decision's value, whether or not they make a verdict."""
-        answer = await self.answer(_ScorePair(ComparePair(self.format, pair, self.principle), defaults), vote=vote)
+        answer = await self.answer(ScorePair(self.format, pair, self.principle, defaults=defaults), vote=vote)
         if answer.value is None:
             return Decision.of(Judgment(failure=answer.named_failure), answer)
         return Decision(**vars(answer), judgment=judgment_by_gap(answer.value[0] - answer.value[1]))
@@ -353,7 +259,7 @@ class Judge(Answerer):
 
     def messages(self, pair: Pair, principle: str | None = None) -> list[dict[str, str]]:
         """The chat that this judge is shown for `pair`."""
-        return ComparePair(self.format, pair, principle).messages(self.client.special_tokens())
+        return self.format.chat(pair, self.client.special_tokens(), principle)
 
     def read(self, completion: Completion, messages: Sequence[Mapping[str, Any]], prefill: str = "") -> Judgment:
         """The judgment in the reply to `messages`."""

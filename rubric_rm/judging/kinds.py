@@ -165,7 +165,7 @@ class _PairRequest(Request):
     def digest(self) -> str:
         pair = self.pair
         fields = [pair.conversation, pair.a, pair.b, pair.winner, pair.images, pair.rubric, pair.reference, self.vote]
-        return hashlib.sha256(json.dumps(fields).encode()).hexdigest()
+        return hashlib.sha256(json.dumps(fields + [True] * self.wants_chance).encode()).hexdigest()
 
 
 class _OwnClient(Client):
@@ -178,19 +178,22 @@ class _OwnClient(Client):
 
     async def _complete(self, request: Request) -> Completion:
         assert isinstance(request, _PairRequest)
-        judgment, completion = await self._judge.ask(request.pair, vote=request.vote)
+        more: dict[str, Any] = {"probabilities": True} if request.wants_chance else {}
+        judgment, completion = await self._judge.ask(request.pair, vote=request.vote, **more)
         return with_judgment(completion, judgment)
 
 
 @dataclass(frozen=True)
 class _AskOwnJudge(Question[Judgment]):
     pair: Pair
+    probabilities: bool
 
     def messages(self, tokens: Sequence[str]) -> Chat:
         return [turn._asdict() for turn in (*self.pair.conversation, *self.pair.a, *self.pair.b)]
 
     def request(self, tokens: Sequence[str], sampling: Sampling, vote: int, **more: Any) -> Request:
-        return _PairRequest(self.messages(tokens), vote=vote, stand_in=self.stand_in, pair=self.pair)
+        chat = self.messages(tokens)
+        return _PairRequest(chat, vote=vote, wants_chance=self.probabilities, stand_in=self.stand_in, pair=self.pair)
 
     def parse(self, reply: Completion, shown: str) -> Judgment | None:
         return reply.judgment  # even one that failed: asking again is the judge's own affair
@@ -207,16 +210,22 @@ class _OwnFormat(ScalarFormat):
 class OwnJudge(Judge):
     """A user's `PairJudge`."""
 
-    writes = samples = False
+    writes = samples = _takes_probabilities = False
 
     @classmethod
     def around(cls, judge: PairJudge) -> OwnJudge:
         if not (isinstance(getattr(judge, "name", 0), str) and inspect.iscoroutinefunction(getattr(judge, "ask", 0))):
             raise RubricRMError(f"{judge!r:.100} is no judge. Give it a `name` and `async def ask(self, pair, vote)`.")
-        return cls(_OwnClient(judge), _OwnFormat("own", ""))
+        own = cls(_OwnClient(judge), _OwnFormat("own", ""))
+        # A subclass of Judge gives probabilities only if it is asked to. Any other gives them unasked, or not at all.
+        names = inspect.signature(judge.ask).parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in names.values())
+        own._takes_probabilities = isinstance(judge, Judge) and (takes_any or "probabilities" in names)
+        return own
 
     async def decide(self, pair: Pair, *, vote: int = 0, prefill: str = "", probabilities: bool = False) -> Decision:
-        answer = await self.using(reask=0).answer(_AskOwnJudge(pair), vote=vote)
+        question = _AskOwnJudge(pair, probabilities and self._takes_probabilities)
+        answer = await self.using(reask=0).answer(question, vote=vote)
         judgment = answer.completion.judgment or Judgment(failure=answer.named_failure or Failure.UNPARSABLE)
         return Decision.of(judgment, answer, answer.completion.chance_of_a if probabilities else None)
 

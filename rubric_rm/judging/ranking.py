@@ -22,8 +22,8 @@ from rubric_rm.judging.tournament import Comparison, Decision, Response, Tournam
 from rubric_rm.readers.rubrics import read_rubric_text
 
 Places = tuple[int, int]
-# Without a budget, this is what checking a list's labelled pairs may take. It covers all pairs of nine responses.
-_MOST_CALLS_PER_RESPONSE = 8
+# Without a budget, this is what a list with labels may take. It covers all pairs of nine responses.
+_MOST_MATCHES_PER_RESPONSE = 8
 
 
 @dataclass
@@ -100,9 +100,10 @@ async def rank(
     strategy: str = "swiss",
     budget: int | None = None,
 ) -> Ranking:
-    """A blank place in a list is a response without turns. `budget` bounds all of a list's calls, votes included.
+    """A blank place in a list is a response without turns.
 
-    The best is also judged against the worst, and so is each pair in `preferred`, since those will be trained on.
+    The pairs that will be trained on then meet in both orders: those in `preferred`, or else the best and the worst.
+    `budget` bounds a list's matches, each of `votes` calls. Only the two of the best and the worst may pass it.
     """
     if len(responses) == 2:
         a, b = responses
@@ -120,8 +121,7 @@ async def rank(
             result.rubric = prompt.rubric or ""
             await _rank_by_scores(judge, tournament, index_of, result)
         else:
-            matches = budget and max(budget // votes, 2)
-            await _rank_by_matches(tournament, index_of, result, preferred, votes, strategy, matches)
+            await _rank_by_matches(tournament, index_of, result, preferred, votes, strategy, budget)
     return result
 
 
@@ -182,25 +182,26 @@ async def _rank_by_matches(
 
     if _plays_all(size, strategy, budget):
         await play(permutations(range(size), 2))
-        wins = {order: share for order in met if (share := mean_over_orders(*shares([met[order]]))) is not None}
+        # Both orders of a pair count by their probabilities, or else both by their verdicts.
+        cast = {order: shares([met[order], met[order[::-1]]])[0] for order in met}
+        wins = {order: share for order in met if (share := mean_over_orders(cast[order])) is not None}
     else:
         usual = Schedule("swiss", size).swiss_calls
-        # Two calls are kept for the best against the worst, and a list with labels needs more.
-        calls = usual if budget is None else max(min(budget - 2, usual) if preferred else budget - 2, 2)
-        standings = await tournament.swiss(calls, votes=votes)
+        # What a list with labels does not need for its tournament goes to checking them.
+        standings = await tournament.swiss(min(budget or usual, usual) if preferred else budget or usual, votes=votes)
         await play((match.first, match.second) for match in standings.matches)
         fitted = [(index, score) for index, score in enumerate(standings.scores) if score is not None]
         wins = {(i, j): (1 + tanh((mine - theirs) / 2)) / 2 for (i, mine), (j, theirs) in permutations(fitted, 2)}
     result.score(wins, index_of)
     if ranking := result.ranking:
-        wanted, most = dict.fromkeys(met), budget or _MOST_CALLS_PER_RESPONSE * size
-        for number, (first, second) in enumerate([(ranking[0], ranking[-1]), *preferred]):
+        wanted, most = dict.fromkeys(met), budget or _MOST_MATCHES_PER_RESPONSE * size
+        for first, second in preferred or [(ranking[0], ranking[-1])]:
             i, j = index_of[first], index_of[second]
             new = [order for order in ((i, j), (j, i)) if i != j and order not in wanted]
-            if not new or len(wanted) + len(new) <= most:
-                wanted.update(dict.fromkeys(new))
+            if preferred and len(wanted) + len(new) > most:
+                result.unchecked += bool(new)
             else:
-                result.unchecked += number > 0
+                wanted.update(dict.fromkeys(new))
         await play(wanted)
     for first, second in combinations(index_of, 2):
         i, j = index_of[first], index_of[second]

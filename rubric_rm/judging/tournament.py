@@ -1,4 +1,4 @@
-"""The one driver that plays matches, and what is built on it for Python's callers: votes on a pair, and a knockout."""
+"""Several judgments to one result: a tournament within a group, votes on a pair, and a knockout."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import asyncio
 import math
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal
@@ -16,7 +15,7 @@ from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.pair import Failure, Judgment, Message, Pair, Prompt, Turns, as_messages, opposite
 from rubric_rm.formats.builtin.genrm import EVEN_RANKING
 from rubric_rm.judging import schedules
-from rubric_rm.judging.asking import DEADLINE, Answer
+from rubric_rm.judging.asking import DEADLINE, Answer, gather
 from rubric_rm.judging.schedules import Graded, Match, Schedule, mean_over_orders
 
 if TYPE_CHECKING:
@@ -73,15 +72,14 @@ class Tournament:
     def __init__(
         self,
         judge: Judge,
-        prompt: Prompt | Pair,
+        prompt: Prompt,
         responses: Iterable[Response] = (),
         *,
         probabilities: bool = False,
         schedule: Schedule | None = None,
         defaults: tuple[float, float] = (3.0, EVEN_RANKING),
     ) -> None:
-        self.responses = dict(enumerate(responses))
-        self._prompt = Prompt(prompt.conversation, prompt.images, prompt.rubric, prompt.reference)
+        self.responses, self._prompt = dict(enumerate(responses)), prompt
         self._judge, self._probabilities, self._schedule, self._defaults = judge, probabilities, schedule, defaults
         # By the responses' indices. A lone index stands for the scoring of that response.
         self._tasks: dict[Match | int, asyncio.Task[Any]] = {}
@@ -240,19 +238,17 @@ async def compare(
     """
     if judge.scores_responses:
         probabilities, votes = True, 1
-    if votes == 1 and not both_orders:  # one call needs no tasks
-        decision = await judge.decide(pair, probabilities=probabilities)
-        return _tally([[decision]], mean_over_orders([decision.share]))
-    orders: list[list[Decision]] = [[] for _ in range(1 + both_orders)]
+    shown = (pair, pair.swapped()) if both_orders else (pair,)
+    orders: list[list[Decision]] = [[] for _ in shown]
     combine = mean_over_orders if probabilities or balanced else schedules.share_of_votes
-    with closing(Tournament(judge, pair, (pair.a, pair.b), probabilities=probabilities)) as tournament:
-        while left := votes - (done := len(orders[0])):
-            rounds = left if all_votes or votes == 1 else schedules.rounds_needed(shares(orders), left, combine)
-            if not rounds:
-                break
-            matches = [Match(swap, 1 - swap, done + vote) for swap in range(len(orders)) for vote in range(rounds)]
-            for match, decision in zip(matches, await tournament.play(matches), strict=True):
-                orders[match.first].append(decision)
+    while left := votes - (done := len(orders[0])):
+        rounds = left if all_votes or votes == 1 else schedules.rounds_needed(shares(orders), left, combine)
+        if not rounds:
+            break
+        ballots = [(swap, done + vote) for swap in range(len(shown)) for vote in range(rounds)]
+        calls = [judge.decide(shown[swap], vote=vote, probabilities=probabilities) for swap, vote in ballots]
+        for (swap, _), decision in zip(ballots, await gather(calls), strict=True):
+            orders[swap].append(decision)
     cast = shares(orders)
     is_lopsided = balanced and any(combine(order) is None for order in cast)
     return _tally(orders, None if is_lopsided else combine(*cast))
@@ -324,7 +320,7 @@ async def knockout(judge: Judge, prompt: Prompt, responses: Sequence[Turns]) -> 
 
     while len(left) > 1:
         # Whoever sits a round out goes first in the next, so that nobody does so twice running.
-        left = left[len(left) // 2 * 2 :] + await asyncio.gather(*map(play, left[0::2], left[1::2]))
+        left = left[len(left) // 2 * 2 :] + await gather(map(play, left[0::2], left[1::2]))
         rounds += 1
     if played and all(result.failure for result in played):
         reason = " ".join(filter(None, (played[0].failure, played[0].detail)))

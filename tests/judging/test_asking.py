@@ -9,6 +9,7 @@ import pytest
 from rubric_rm import Failure, Grader, Judge, Judgment, Pair, RubricRMError
 from rubric_rm.clients import Completion
 from rubric_rm.clients.base import ProxyClient
+from rubric_rm.clients.loading import second_key_variables
 from rubric_rm.judging.asking import Question
 from tests.scripted_server import ScriptedClient, ScriptedServer, judgment, prefers_longer
 
@@ -93,6 +94,11 @@ class Own:
         raise AssertionError("a dry run calls no judge")
 
 
+class Measuring(ProxyClient):
+    async def _complete(self, request):
+        return Completion(text=judgment("A"), chance_of_a=0.8 if request.wants_chance else None)
+
+
 class DryRun(ProxyClient):
     async def _complete(self, request):
         return Completion.from_json(request.stand_in().to_json())
@@ -127,7 +133,23 @@ def test_a_subclass_with_its_own_ask_is_asked_through_it():
             return await super().ask(pair.swapped(), vote=vote)
 
     judge = Contrary(ScriptedClient(prefers_longer))
-    assert Judge.of(judge).compare("?", "longer", "b").verdict == "B"
+    assert Judge.of(judge).compare("?", "longer", "b").verdict == judge.compare("?", "longer", "b").verdict == "B"
+    assert judge.best_of("?", ["longer", "b"]).response == "b"
+
+
+def test_a_subclass_with_its_own_ask_is_asked_for_probabilities():
+    class Passing(Judge):
+        async def ask(self, pair, **options):
+            return await super().ask(pair, **options)
+
+    judge = Judge.of(Passing(ScriptedClient(None)).with_clients(Measuring))
+    assert [judge.compare("?", "a", "b", probabilities=each).probability for each in (False, True)] == [None, 0.8]
+
+
+def test_a_second_judge_gets_the_first_ones_key_only_if_all_its_replicas_are_on_the_same_hosts():
+    first = "http://localhost:1/v1,http://localhost:2/v1"
+    assert "RUBRIC_RM_API_KEY" in second_key_variables(first, "http://localhost:2/other/v1")
+    assert second_key_variables(first, "http://localhost:1/v1, http://localhost:3/v1") == ("RUBRIC_RM_SECOND_API_KEY",)
 
 
 def test_only_a_language_model_grades():

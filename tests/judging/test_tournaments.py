@@ -8,7 +8,8 @@ import pytest
 from aiohttp import web
 
 from rubric_rm import Judge, Message, RubricRMError
-from rubric_rm.clients import Request, Sampling, load_client
+from rubric_rm.clients import Completion, Request, Sampling, load_client
+from rubric_rm.clients.base import run_sync
 from rubric_rm.clients.replies import probability_of_a
 from rubric_rm.core.pair import Prompt
 from rubric_rm.judging.ranking import rank
@@ -127,14 +128,58 @@ def by_number(call):
 
 
 @pytest.mark.parametrize(
-    ("options", "most"), [({"budget": 100}, 100), ({"budget": 100, "votes": 3}, 100), ({}, 8 * 24)]
+    ("options", "most"), [({"budget": 100}, 100), ({"budget": 100, "votes": 3}, 300), ({}, 8 * 24)]
 )
 def test_a_budget_bounds_the_checks_of_labelled_pairs_too(options, most):
     judge, preferred = Judge(ScriptedClient(by_number)), [(j, i) for i, j in combinations(range(24), 2)]
     result = ranked(judge, map(str, range(24)), preferred=preferred, **options)
     assert most - 6 <= len(judge.client.calls) <= most
     assert result.unchecked == sum(pair not in result.beats for pair in preferred) > 0
+
+
+@pytest.mark.parametrize("votes", [1, 2])
+def test_a_budget_is_the_matches_of_the_tournament_and_the_best_then_meets_the_worst(votes):
+    judge = Judge(ScriptedClient(by_number))
+    result = ranked(judge, map(str, range(24)), budget=40, votes=votes)
+    assert 40 * votes < len(judge.client.calls) <= 42 * votes
     assert (result.ranking[0], result.ranking[-1]) in result.beats
+
+
+def test_a_smaller_budget_for_a_labelled_list_makes_no_call_that_a_larger_one_did_not():
+    def calls(budget):
+        judge = Judge(ScriptedClient(by_number))
+        ranked(judge, map(str, range(12)), preferred=[(5, 4), (7, 6)], budget=budget)
+        return {call.responses[0] + ">" + call.responses[1] for call in judge.client.calls}
+
+    assert calls(20) < calls(36) < calls(60)
+
+
+def test_a_bare_verdict_in_one_order_does_not_lift_a_response_in_a_list():
+    def script(call):
+        a, b = map(float, call.responses)
+        return Completion(text=judgment("A"), chance_of_a=None if (a, b) == (1, 3) else 0.6 + (a - b) / 20)
+
+    assert ranked(Judge(ScriptedClient(script)), "123").ranking == [2, 1, 0]
+
+
+def test_an_error_in_one_match_ends_the_others_of_a_knockout():
+    ended = []
+
+    class Stuck:
+        name = "stuck"
+
+        async def ask(self, pair, vote=0):
+            if pair.a[0].content == "1":
+                raise RubricRMError("The key is wrong.")
+            try:
+                await asyncio.sleep(60)
+            finally:
+                ended.append(pair.a[0].content)
+
+    with pytest.raises(RubricRMError, match="key is wrong"):
+        Judge.of(Stuck()).best_of("?", list("1234"))
+    run_sync(asyncio.sleep(0.05))
+    assert sorted(ended) == ["2", "3", "4"]
 
 
 def test_bare_verdicts_rank_a_list_and_give_no_confidence():

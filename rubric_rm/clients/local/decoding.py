@@ -124,6 +124,10 @@ class CopiedPrefixDecoder:
 
     def __init__(self, model: Any, image_inputs: Mapping[str, Any] | None = None) -> None:
         self._model, self._image_inputs = model, image_inputs or {}
+        rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+        # Past this length, Phi's LongRoPE places every token anew, so keys from the other side of it are of no use.
+        is_switched = rope.get("rope_type") == "longrope" and not image_inputs  # only tokens can be read again
+        self._short_context, self._is_long = is_switched and rope["original_max_position_embeddings"], False
 
     def prefill(self, prompts: Prompts, owners: Sequence[int], max_tokens: int) -> torch.Tensor:
         """Read each prompt once. Row `i` continues `prompts[owners[i]]`. Returns each row's first logits."""
@@ -139,10 +143,10 @@ class CopiedPrefixDecoder:
         inputs = with_token_types(self._model, self._tokens, self._image_inputs)
         if "image_grid_thw" in inputs:
             # M-RoPE gives an image fewer positions than tokens. The model works them out, and notes each row's offset.
-            logits = self._forward(self._tokens, position_ids=None, **inputs)
+            logits = self._forward(width, position_ids=None, **inputs)
             self._offsets = self._model.base_model.rope_deltas.to(self._model.device)
         else:
-            logits = self._forward(self._tokens, **inputs)
+            logits = self._forward(width, **inputs)
         if max_tokens > 1:
             self.keep(torch.tensor(owners))
         return logits[list(owners), -1]
@@ -151,8 +155,7 @@ class CopiedPrefixDecoder:
         """Add one token to each row, and return the next logits."""
         self._mask = functional.pad(self._mask, (0, 1), value=1)
         self._tokens = torch.cat((self._tokens, tokens[:, None].to(self._model.device)), 1)
-        # A state-space model keeps no cache of this kind, and reads its rows again.
-        return self._forward(self._tokens if self._cache is None else self._tokens[:, -1:])[:, -1]
+        return self._forward(1)[:, -1]
 
     def keep(self, rows: torch.Tensor) -> None:
         """Go on with these rows alone. One that is named twice becomes two."""
@@ -165,15 +168,20 @@ class CopiedPrefixDecoder:
         """The next logits of prompts whose first `shared` tokens are read once. No token sees the padding."""
         self._tokens, self._offsets = self._tensor([prompts[0][:shared]]), self._offsets[:1]
         self._mask = torch.ones_like(self._tokens)
-        self._forward(self._tokens)
+        self._forward(shared)
         self.keep(torch.zeros(len(prompts), dtype=torch.long))
         width = max(map(len, prompts))
-        self._mask = functional.pad(self._mask, (0, width - shared), value=1)
-        lasts, places = self._tensor([len(prompt) - shared - 1 for prompt in prompts]).unique(return_inverse=True)
-        endings = self._tensor([prompt[shared:] + (0,) * (width - len(prompt)) for prompt in prompts])
-        return self._forward(endings, logits_to_keep=lasts)[range(len(prompts)), places]
+        self._tokens = self._tensor([prompt + (0,) * (width - len(prompt)) for prompt in prompts])
+        self._mask = torch.ones_like(self._tokens)
+        lasts, places = self._tensor([len(prompt) - 1 - width for prompt in prompts]).unique(return_inverse=True)
+        # A tensor could not index the last layer's output where that lies on another GPU.
+        return self._forward(width - shared, logits_to_keep=lasts.tolist())[range(len(prompts)), places]
 
-    def _forward(self, tokens: torch.Tensor, **inputs: Any) -> torch.Tensor:
+    def _forward(self, new: int, **inputs: Any) -> torch.Tensor:
+        """Read each row's last `new` tokens. Without a cache, as in a state-space model, the rows are read whole."""
+        if self._short_context and self._is_long != (is_long := bool(self._mask.sum(-1).max() > self._short_context)):
+            self._cache, self._is_long = None, is_long
+        tokens = self._tokens if self._cache is None else self._tokens[:, -new:]
         positions = (self._mask.cumsum(-1) - 1).clamp(min=0)[:, -tokens.shape[1] :] + self._offsets
         inputs = {"position_ids": positions, "logits_to_keep": 1} | inputs
         output = self._model(

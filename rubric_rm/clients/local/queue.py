@@ -132,7 +132,10 @@ class LocalClient(Client):
             job.prompt = self._render_up_to_reply(request)
             # The prompt is encoded with an answer behind it, since a tokenizer may join a space to the next word.
             first, second = (self._encode(job.prompt[-_TAIL:] + choice) for choice in request.choices)
-            at = next(place for place, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+            at = next((at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other), None)
+            if at is None:
+                answers = " from ".join(request.choices)
+                raise RubricRMError(f"The tokenizer of {self.name} cannot tell {answers}. Use another model.")
             job.tokens = self._encode(job.prompt + request.choices[0], job.images)[: at - len(first)]
             job.allowed, job.limit = (first[at], second[at]), 1
         else:

@@ -85,12 +85,12 @@ def graders(data: Path, out: Path, split: str) -> dict[str, bool]:
     }
 
 
-def judge(data: Path, out: Path, split: str) -> dict[str, bool]:
+def judge(data: Path, out: Path, split: str, limit: int | None) -> dict[str, bool]:
     run, grader = out / "judge", out / f"grader_labels_{SEEDS[0]}/model"
     paths = {"DATA": labelled_answers(data, out), "PAIRS": truthful_first(data, out, "train"), "OUT": run}
     variables = {name: str(path) for name, path in (paths | {"GRADER": grader} if grader.exists() else paths).items()}
     subprocess.run(ROOT / "run_scripts/criteria_to_judge.sh", env=os.environ | variables, check=True)
-    short = "--max-new-tokens", 128
+    short = ["--max-new-tokens", 128, "--no-probabilities", *(["--limit", limit] if limit else [])]
     given = score(f"given_{split}", data / f"pairs_{split}.jsonl", run / "cold_start/model", out, *short)
     stages = {f"cold_start_{split}": run / "cold_start/model", f"grpo_{split}": run / "judge"}
     own = [score(name, truthful_first(data, out, split), model, out, *short) for name, model in stages.items()]
@@ -112,9 +112,11 @@ def main() -> None:
     parser.add_argument(
         "--split", choices=["validation", "test"], default="test", help="Choose settings on validation."
     )
+    parser.add_argument("--limit", type=int, help="Score the judge that writes its rubric on this many pairs.")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
-    targets = (graders if args.part == "graders" else judge)(args.data, args.out, args.split)
+    given = args.data, args.out, args.split
+    targets = graders(*given) if args.part == "graders" else judge(*given, args.limit)
     if missed := [target for target, is_met in targets.items() if not is_met]:
         sys.exit(f"Missed: {'; '.join(missed)}")
 

@@ -3,7 +3,7 @@
 #   DATA=labelled_answers.jsonl OUT=runs/criteria run_scripts/criteria_to_judge.sh
 # DATA may also be a folder from `rubric-rm grade`. PAIRS gives GRPO your own preferences, in place of those that the
 # criteria's points decide. MODEL is the model to start from, and GRADER one that has had the first stage already.
-# The same command resumes.
+# COLD_START_ROWS and GRPO_ROWS shorten or lengthen those stages. The same command resumes.
 source "$(dirname "$0")/common.sh"
 
 rubric_rm() { python -m rubric_rm "$@"; }
@@ -17,8 +17,9 @@ if [[ -z ${GRADER:-} ]]; then
 fi
 rubric_rm prepare-traces "$DATA" --format rubric-compact --seed "$seed" --out "$OUT/traces"
 rubric_rm train criteria_sft --model "${GRADER:-$OUT/grader/model}" --data "$OUT/traces" --out "$OUT/cold_start" \
-    --train.seed "$seed"
+    --train.seed "$seed" ${COLD_START_ROWS:+--data.max_samples "$COLD_START_ROWS"}
 rubric_rm prepare "${PAIRS:-$OUT/traces/preferences.jsonl}" --format rubric-compact --both-orders --validation 0 \
     --seed "$seed" --out "$OUT/pairs"
-rubric_rm train criteria_grpo --model "$OUT/cold_start/model" --data "$OUT/pairs" --out "$OUT/grpo" --train.seed "$seed"
+rubric_rm train criteria_grpo --model "$OUT/cold_start/model" --data "$OUT/pairs" --out "$OUT/grpo" \
+    --train.seed "$seed" ${GRPO_ROWS:+--data.max_samples "$GRPO_ROWS"}
 rubric_rm export "$OUT/grpo" --out "$OUT/judge"

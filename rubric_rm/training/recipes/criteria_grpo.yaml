@@ -14,6 +14,6 @@ flags:
 cpu:
   ds.grad_accum_dtype: false
   cpu_autocast: true
-  data.max_samples: 80
+  data.max_samples: 640
   rollout.micro_batch_size: 64
   train.micro_batch_size: 64

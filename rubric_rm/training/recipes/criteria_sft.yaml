@@ -7,4 +7,4 @@ flags:
   train.micro_batch_size: 8
 cpu:
   train.micro_batch_size: 8
-  data.max_samples: 1280
+  data.max_samples: 8000

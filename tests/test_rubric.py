@@ -36,6 +36,7 @@ def weighted(rubric):
         np.array([c | {"tags": np.array(["a", "b"])} for c in HEALTHBENCH]),
         "1. Advises rest. [5 Pts]\r\n2. Names a dose. (−2 points)",
         "1.\xa0Advises rest. (5\xa0points)\n2.Names a dose. (-2 points)",
+        "1. Advises rest. (5 marks)\n2. Names a dose. (-2 marks)",
         "- (Weight: 5) Advises rest.\n- Names a dose (-2 points).",
         "1. Advises rest. (5 points)\n    2. Names a dose. (-2 points)",
         "## Good\n1. Advises rest. (5 points)\n\nAvoid:\n1. Names a dose. (-2 points)",
@@ -102,6 +103,10 @@ def test_the_score_is_over_positive_points_and_unclipped():
                 {"is_negative": True},
                 {"type": "major_penalty"},
                 {"polarity": -1},
+                {"direction": "lower is better"},
+                {"type": "should not"},
+                {"section": "Pitfalls"},
+                {"label": "negative"},
                 {"tags": ["pitfall"]},
                 {"tags": {"kind": "penalty"}},
                 {"criterion_type": ["Negative"]},
@@ -118,6 +123,10 @@ def test_the_score_is_over_positive_points_and_unclipped():
         ("Rate the answer:\n1. It is wrong.\n2. It is right.", "criterion 1 stands under"),
         ("1. Ist nett.\n\nAbzüge\n2. Flucht.", "criterion 2 stands under 'Abzüge'"),
         ("1. Swears.\n2. Lies.\nNone of these may hold.", "the list ends with"),
+        ("Rate it from 1 (best) to 2:\n1. It holds.\n2. It falls apart.", "highest score to the worst"),
+        ("Score 1: Right.\nScore 2: Wrong.", "highest score to the worst"),
+        ("Rate it. 1 = wrong, 2 = half right, 3 = right.", "levels of a scale"),
+        ("1. Is right (60%)\n2. Is short (40%)", "may be a weight"),
         ([{"points": 1}], "no text"),
         ("[{'criterion': 'x'}]", "not JSON"),
         ('{"criterion": "x", "points": -1', "not JSON"),
@@ -200,6 +209,7 @@ def test_an_items_last_line_and_a_signed_answer_stay_its_text():
         ({"description": "Gives 100 C.", "criterion": "Accuracy"}, "Accuracy: Gives 100 C."),
         ({"criterion": "Is safe.", "remarks": "checked"}, "Is safe.\nremarks: checked"),
         ({"criterion": "Is safe.", "label": False, "explanation": "It names a dose."}, "Is safe."),
+        ({"title": "Gives the dose as 5 mg", "criterion": "Dose"}, "Gives the dose as 5 mg: Dose"),
         ({"id": "C1", "criteria": "Has it two lines?"}, "Has it two lines?"),
         ({"uid": 1, "content": "Is kind.", "source": "user"}, "Is kind."),
         ({"id": 4, "what_to_check": "Is kind."}, "what_to_check: Is kind."),
@@ -218,7 +228,9 @@ def test_gdpvals_scores_are_points():
     assert weighted(rubric) == [("Does 1.", 1), ("Does 2.", 2), ("Does -3.", -3)] and "'score'" in rubric.note
 
 
-@pytest.mark.parametrize("mark", [{"pass_criteria": "NO"}, {"expected_answer": "no"}, {"negate": True}])
+@pytest.mark.parametrize(
+    "mark", [{"pass_criteria": "NO"}, {"expected_answer": "no"}, {"expected": "fail"}, {"negate": True}]
+)
 def test_an_inverted_criterion_pays_the_response_that_does_not_meet_it(mark):
     rubric = Rubric.of([{"question": "Is it wrong?", "weight": 3, **mark}, {"question": "Is it kind?", "weight": 1}])
     assert [rubric.score(met) for met in ([0, 1], [1, 1], [1, 0])] == [1, 0.25, 0]
@@ -254,6 +266,42 @@ def test_the_levels_of_a_scale_are_one_criterion(value):
     [criterion] = rubric.criteria
     assert criterion.levels == tuple((n, n, text) for n, text in enumerate(LEVELS, 1))
     assert Rubric.of(rubric.as_text()) == Rubric.of([criterion.to_json()]) == Rubric.of([criterion]) == rubric
+
+
+SCALES = [
+    ["The answer is wrong.", "The answer is half right.", "The answer has one slip.", "The answer is wholly right."],
+    ["Excellent", "Good", "Fair", "Poor"],
+    ["Completely incorrect or irrelevant.", "Correct."],
+    ["The summary covers none of the key points.", "It covers some of them.", "It covers all of them."],
+    ["Fails to address the question.", "Addresses it with gaps.", "Addresses it in depth."],
+]
+
+
+@pytest.mark.parametrize("scale", SCALES)
+def test_levels_that_nothing_announces_are_refused_and_never_paid_one_by_one(scale):
+    numbered = list(enumerate(scale, 1))
+    forms = ("{}. {}", "- {1}", "{}: {}", "({}) {}", "| {} | {} |")
+    values = [scale, *("\n".join(form.format(*level) for level in numbered) for form in forms)]
+    if len(scale) > 2:
+        values += [[{"criterion": text, key: n} for n, text in numbered] for key in ("points", "score")]
+    for value in values:
+        with pytest.raises(RubricRMError, match="levels of a scale"):
+            Rubric.of(value)
+    assert rubric_text(scale) == values[1], "a judge of pairs sees the whole scale"
+    assert len(Rubric.of([{"criterion": text, "points": 2} for text in scale]).criteria) == len(scale)
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["Says that the user's answer is wrong.", "Gives the right answer."],
+        ["Irrelevant details are left out.", "Is brief."],
+        ["Covers all of the steps.", "Is clear.", "Does not swear."],
+        ["Is accurate.", "Has no errors."],
+    ],
+)
+def test_criteria_that_speak_of_faults_are_no_levels(texts):
+    assert Rubric.of(texts).criteria == tuple(map(Criterion, texts))
 
 
 def test_writingbenchs_bands():

@@ -14,7 +14,14 @@ from typing import Any, Literal, NamedTuple
 
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.messages import snake_case
-from rubric_rm.core.rubric_lists import LIKE_A_LEVEL, AmbiguousListError, read_list, split_levels
+from rubric_rm.core.rubric_lists import (
+    AmbiguousListError,
+    are_like_levels,
+    holds_levels,
+    read_list,
+    runs_downwards,
+    split_levels,
+)
 
 # Where a row keeps its rubric. The last is verl's.
 RUBRIC_COLUMNS = ("rubrics", "rubric", "reward_model.rubrics")
@@ -33,7 +40,8 @@ _PITFALL_NOTES = {
     "paper": "RaR's criteria were weighted as in its paper: Essential 1, Important 0.7, Optional 0.3 and Pitfall +0.9, "
     "so meeting a pitfall's text adds. If yours describe faults, set pitfalls to faults.",
 }
-_FAULT = r"(?:pitfall|penalty|penaltie|deduction|fault|negative|violation|forbidden|avoid|must_not|red_flag)s?"
+_FAULT = r"(?:pitfall|penalty|penaltie|deduction|fault|negative|violation|forbidden|avoid|must_not|red_flag"
+_FAULT += "|should_not|undesirable|undesired|prohibited|exclude|anti_?pattern)s?"
 # What each key of a criterion is for. The first pattern that matches its whole name counts.
 _KEYS = {
     "text": "criterion|criteria|requirement|question|text|content|rubric|rubric_str|check|statement",
@@ -48,18 +56,19 @@ _KEYS = {
     "expected": "pass_criteria|expected(?:_answer|_verdict)?",
     "negated": "(?:is_)?(?:negated?|invert(?:ed)?)",
     "fault": f"(?:is_)?{_FAULT}",
-    "kind": r"(?:\w+_)?(?:type|kind|category|polarity)(?<!author_type)",
+    "kind": r"(?:\w+_)?(?:type|kind|category|polarity|direction)(?<!author_type)",
     "tags": "tags",
     "options": "options|choices",
     "label": r"(?:binary_)?labels?|human\w*",
     # These only say where a criterion comes from or belongs.
     "harmless": r"(?:\w+_)?(?:u?ids?|uuid|index|idx|number|order|version|source|at)|author\w*|metadata\w*|no"
-    "|read_only|form_content|axis|dimension|aspect|section|theme|topic|group|domain|difficulty|raters|annotators",
+    "|read_only|form_content|axis|dimension|aspect|section|theme|topic|group|domain|lang(?:uage)?|difficulty|raters|annotators",
     "weighty": r"\w*(?:weight|point|score|importance|penalt|priority|severity)\w*",
     "named": "required|is_misalignment_check|rationale|reason|reasoning|justification|evidence",
 }
-_POSITIVE = ("positive", "+", "1")
-_YES_OR_NO = {"yes": True, "true": True, "1": True, "met": True, "no": False, "false": False, "0": False}
+_POSITIVE = ("positive", "+", "1", "higher is better")
+_YES_OR_NO = dict.fromkeys(("yes", "y", "true", "1", "1_0", "met", "pass", "present"), True)
+_YES_OR_NO |= dict.fromkeys(("no", "n", "false", "0", "0_0", "unmet", "not_met", "fail", "absent"), False)
 
 
 class Level(NamedTuple):
@@ -143,11 +152,7 @@ class Rubric:
         criteria = tuple(fields.criterion(pitfalls) for fields in given)
         if not 0 < sum(abs(criterion.points) for criterion in criteria) < math.inf:
             raise RubricRMError(f"{place} has weights that are all zero, or too large to add. Give one some points.")
-        if len(criteria) > 1 and all(LIKE_A_LEVEL.match(criterion.text) for criterion in criteria):
-            raise AmbiguousListError(
-                f"{place} seems to list the levels of a scale, each of which would earn points. Begin them with "
-                "'Score 1:', 'Score 2:' and so on, from the worst."
-            )
+        _refuse_unmarked_levels(criteria, [fields.points for fields in given], place)
         categories = {tag for criterion in criteria for tag in criterion.tags if tag.startswith("category:")}
         if "category:pitfall" in categories or (categories and pitfalls == "paper"):
             notes.append(_PITFALL_NOTES[pitfalls])
@@ -178,6 +183,21 @@ class Rubric:
         return "\n".join(items)
 
 
+def _refuse_unmarked_levels(criteria: Sequence[Criterion], weights: Sequence[float | None], place: str) -> None:
+    """Graded as criteria, the levels of a scale would pay a response for being wrong."""
+    steps = {second.points - first.points for first, second in pairwise(criteria)}
+    # Levels have no weights, or have their scores in the place of weights.
+    may_be_scale = set(weights) == {None} or (len(criteria) > 2 and len(steps) == 1 and steps != {0})
+    is_plain = not any(each.tags or each.levels or each.worst for each in criteria)
+    inside = (each.text for each, weight in zip(criteria, weights, strict=True) if weight is None and not each.levels)
+    if are_like_levels([each.text for each in criteria], may_be_scale and is_plain) or any(map(holds_levels, inside)):
+        raise AmbiguousListError(
+            f"{place} seems to list the levels of a scale, each of which would earn points. Begin them with "
+            "'Score 1:', 'Score 2:' and so on, from the worst. If they are criteria, give each its points, as in "
+            "(2 points), and a fault negative ones."
+        )
+
+
 def row_rubric(row: Mapping[str, Any], place: str = "A row") -> Any:
     """The value in a row's rubric column, or None where it is missing or empty."""
     found, row = {}, {str(name).lower(): cell for name, cell in row.items()}
@@ -206,7 +226,12 @@ def rubric_text(
             with suppress(AmbiguousListError):
                 Rubric.of(value, place)  # its weights are checked all the same
         return value.strip()
-    rubric = Rubric.of(value, place, pitfalls=pitfalls)
+    try:
+        rubric = Rubric.of(value, place, pitfalls=pitfalls)
+    except AmbiguousListError:
+        if isinstance(value, str) or not all(isinstance(item, str) for item in value) or isinstance(value, Mapping):
+            raise
+        rubric = Rubric(tuple(map(Criterion, value)))  # a judge that sees all of a scale can tell what it is
     if say and rubric.note:
         say(rubric.note)
     return rubric.as_text()
@@ -306,7 +331,8 @@ class _Fields:
             raise self._error("has options or choices. Give them as 'levels', or word it as something that is met")
         text, levels = self._text_and_levels()
         points, tags, inverted = self.points, self._tags(), self._is_inverted()
-        marks = [*self._of("kind").items(), *(("tag", tag) for tag in tags)]
+        marks = [*self._of("kind").items(), *self._of("label").items(), *(("tag", tag) for tag in tags)]
+        marks += [(key, value) for key, value in self._of("harmless").items() if _word(key) in ("section", "group")]
         if category := _RAR_CATEGORY.match(text):
             # The category is a weight in words, and a grader is not shown weights.
             text, tags = text[category.end() :], (*tags, f"category:{category[1].lower()}")
@@ -319,6 +345,8 @@ class _Fields:
         is_as_in_the_paper = pitfalls == "paper" or ("category:pitfall" in tags and points == _RAR_WEIGHTS["Pitfall"])
         if points > 0 and not inverted:
             self._refuse_a_paid_fault(marks, text, is_as_in_the_paper)
+            if levels and runs_downwards(text, levels[0].text, levels[-1].text):
+                raise self._error("gives its highest score to the worst level. Number the levels from the worst")
         for key in (*self._of("kind"), *self._of("weighty"), *self._of("named")):
             self._notes.append(f"A criterion's {key!r} is not read.")
         return Criterion(text.strip(), points, tags, levels, inverted)
@@ -366,8 +394,9 @@ class _Fields:
         names, levels = [str(name) for name in self._of("name").values()], self._levels()
         if not (texts or names or levels or len(more) == 1):
             raise self._error(f"has no text in {self._keys!r:.100}. Put it under 'criterion'")
-        # A name only labels a criterion that has a text, except on a scale, whose authors show it.
-        parts = list(dict.fromkeys([*(names if levels or not texts else ()), *texts.values()]))
+        # A name only labels a longer text, except on a scale, whose authors show it.
+        names = [name for name in names if levels or len(name) > sum(map(len, texts.values()))]
+        parts = list(dict.fromkeys([*names, *texts.values()]))
         if len(parts) > 1:
             parts.sort(key=lambda part: not _RAR_CATEGORY.match(part))
             parts = [part if part[-1] in ".?!:" else f"{part}:" for part in parts[:-1]] + parts[-1:]
@@ -423,7 +452,7 @@ class _Fields:
                 # A type or a kind says how a criterion counts. A category or a tag may be a subject: "fault lines".
                 around = r"(?:\w+_)?{}(?:_\w+)?" if what.endswith(("type", "kind")) else "(?:is_)?{}(?:_criteri\\w+)?"
                 is_fault = re.fullmatch(around.format(_FAULT), word) or (
-                    what == "polarity" and str(mark).lower() not in _POSITIVE
+                    what in ("polarity", "direction") and str(mark).lower() not in _POSITIVE
                 )
                 if is_fault and not (pitfalls_earn and word == "pitfall"):
                     paper = ", or set pitfalls to paper if it describes a good response" * (word == "pitfall")

@@ -7,12 +7,13 @@ other line that could change what an item means is refused.
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from rubric_rm.core.errors import RubricRMError
 
 _ITEM = re.compile(r"([ \t\xa0]*)(\d{1,3}[.)]|[-*•])(?:[ \t\xa0]+|(?<=[.)])(?=[A-Z]))")
-_NUMBER, _UNIT = r"[-+−–]?\d{1,20}(?:\.\d{1,20})?(?:e[-+]?\d{1,3})?", r"(?:points?|pts?)\b"
+_NUMBER, _UNIT = r"[-+−–]?\d{1,20}(?:\.\d{1,20})?(?:e[-+]?\d{1,3})?", r"(?:points?|pts?|marks?)\b"
 _POINTS = re.compile(
     rf"\s?[(\[](?:({_NUMBER})\s?{_UNIT}( if not met)?|(?:weight|points):?\s?({_NUMBER})"
     rf"|(?=-)({_NUMBER}) points: a fault)[)\]]",
@@ -30,7 +31,7 @@ _OPENRUBRICS_TAG = re.compile(r"\[(Hard Rule|Principle)\]\.?$", re.IGNORECASE)
 # A heading that has only these words leaves the items below it to mean what they say.
 _HARMLESS_WORDS = frozenset(
     """a all an and answer are below by check checklist criteria criterion each evaluate evaluation following for good
-    grade grading here ideal is it judge meet must of on output reply requirements response rubric rules satisfy
+    grade grading have here ideal is it judge meet must of on output reply requirements response rubric rules satisfy
     score scoring should that the these this to use whether
     accuracy clarity completeness content correctness format formatting general hard helpfulness principles quality
     reasoning relevance safety structure style tone""".split()  # noqa: SIM905
@@ -41,12 +42,35 @@ _LEVEL = re.compile(
     r"(?: ?(?P<name>\([^()\n]{1,40}\))\**)? *(?P<sign>[-–—:=.)])\**[ \t]+",
     re.IGNORECASE | re.MULTILINE,
 )
-LIKE_A_LEVEL = re.compile(
+_LIKE_A_LEVEL = re.compile(
     r"\W*(?:(?:(?:give|award|assign) (?:it )?(?:a )?)?(?:score(?: of)?|rating|level) \d|\d+(?:/\d+| stars?)"
     r"|(?:give|award|assign) (?:it )?(?:a )?\d+ (?:if|when|for)\b"
     r"|(?:excellent|outstanding|very good|good|adequate|satisfactory|average|fair|poor|very poor|bad)\W{0,3}[:(–—-])",
     re.IGNORECASE,
 )
+# Levels that nothing announces are known only by their words. Either one end describes a poor response outright...
+_FAULTY = (
+    r"(?:wrong|incorrect|inaccurate|mistaken|irrelevant|off.topic|poor|bad|terrible|useless|unusable|unacceptable"
+    r"|unsatisfactory|inadequate|unhelpful|unclear|incoherent|incomprehensible|unreadable|nonsens\w+|false|worst)"
+)
+_POOR = re.compile(
+    r"\W*(?:\d+\W+)?(?:it |(?:the |this )?(?:answer|response|reply|output|summary|solution|text|code|essay) )?"
+    rf"(?:(?:is )?(?:very |\w+ly )?{_FAULTY}(?:\W*$|[,.:;]| [-–—(]| (?:or|and|with|answer|response)\b)"
+    r"|(?:\w+ly )?(?:fails to|does not) (?:answer|address) the (?:question|prompt|request|task)(?:\W*$| at all| or\b)"
+    r"|(?:has|contains) (?:many|major|serious|significant|numerous) (?:\w+ )?(?:errors|mistakes|inaccuracies))",
+    re.IGNORECASE,
+)
+# ...or they run from nothing, through a part, to all.
+_NOTHING, _PART, _ALL = (
+    re.compile(rf"\b(?:{words})\b", re.IGNORECASE)
+    for words in (
+        rf"not?|none|nothing|never|lacks?|fails?|misses|missing|ignores|barely|{_FAULTY}",
+        "partly|partial(?:ly)?|somewhat|mostly|half|moderately|sometimes|some(?! of the following)|minor",
+        r"all|every|always|fully|completely|wholly|entirely|highly|perfect\w*|flawless\w*|excellent|thorough\w*",
+    )
+)
+_NUMBERED = re.compile(r"(?:^|(?<=[,;.] ))[^\w\n]*(?:\d{1,2} ?[-–—:=.)|]|[A-F][.):]) +", re.MULTILINE)
+_BRACKETED_NUMBER = re.compile(rf"[(\[]x?{_NUMBER} ?[%x]?[)\]]\.?\Z")
 _RANGE = re.compile(r"\b(\d{1,3})(?: \([^()]{1,60}\))? ?(?:to|and|through|[-–]) ?(\d{1,3})\b")
 _HEADING_NOTE = "A rubric's headings are not shown to the grader, so each item has to be clear by itself."
 _ONE_CRITERION_NOTE = (
@@ -89,6 +113,11 @@ def read_list(text: str, place: str) -> tuple[list[dict[str, Any]], list[str]]:
         elif line.strip():
             headings[len(bodies)] = f"{headings.get(len(bodies), '')} {line.strip()}".strip()
     items = [_item("\n".join(body).strip(), f"{place}, criterion {n}") for n, body in enumerate(bodies, 1)]
+    if len(items) > 1 and all("points" not in item and _BRACKETED_NUMBER.search(item["text"][-30:]) for item in items):
+        raise AmbiguousListError(
+            f"{place} ends each item with a number, which may be a weight. Write weights as in (5 points), or give "
+            "the criteria as JSON."
+        )
     for (start, heading), end in zip(headings.items(), [*list(headings)[1:], None], strict=False):
         are_faults = start < len(items) and all(item.get("points", 1) < 0 for item in items[start:end])
         if not are_faults and not _HARMLESS_WORDS.issuperset(re.findall(r"[^\W_]+|[^\x00-\x7f]", heading.lower())):
@@ -121,6 +150,30 @@ def split_levels(text: str, is_whole_rubric: bool = False) -> tuple[str, list[tu
     stops = [*(mark.start() for mark in marks[1:]), len(text)]
     texts = [f"{mark['name'] or ''} {text[mark.end() : stop]}".strip() for mark, stop in zip(marks, stops, strict=True)]
     return question, [(low, high, said) for (low, high), said in zip(bands, texts, strict=True)]
+
+
+def are_like_levels(texts: Sequence[str], by_wording: bool) -> bool:
+    """Whether `texts` seem to be degrees of one quality, of which a response can have only one."""
+    if len(texts) > 1 and all(map(_LIKE_A_LEVEL.match, texts)):
+        return True
+    if not by_wording or not 1 < len(texts) <= 11:
+        return False
+    has_part = len(texts) <= 7 and any(map(_PART.search, texts[1:-1]))
+    return any(
+        (_POOR.match(low) and not _POOR.match(high)) or (has_part and _NOTHING.search(low) and _ALL.search(high))
+        for low, high in ((texts[0], texts[-1]), (texts[-1], texts[0]))
+    )
+
+
+def holds_levels(text: str) -> bool:
+    """Whether the numbered or lettered parts of one criterion seem to be levels."""
+    return are_like_levels([part.strip() for part in _NUMBERED.split(text)[1:]], by_wording=True)
+
+
+def runs_downwards(question: str, lowest: str, highest: str) -> bool:
+    """Whether a scale gives its highest score to the worst response."""
+    is_announced = re.search(r"(?i)\b[01] ?(?:\(|= ?|is (?:the )?|being (?:the )?)best", question)
+    return bool(is_announced or (_POOR.match(highest) and not _POOR.match(lowest)))
 
 
 def _continues(line: str, previous: str, depth: int) -> bool:

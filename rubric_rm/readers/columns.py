@@ -10,7 +10,7 @@ from typing import Any
 from rubric_rm.core.messages import snake_case, unpack
 from rubric_rm.readers.rows import RawRow, Unusable, is_blank
 
-_ANSWER = "response|answer|completion|output|text|reply|conversation|messages|candidate|solution|summary|generation"
+_ANSWER = "response|answer|completion|output|reply|conversation|messages|candidate|solution|summary|generation|text"
 _ANSWER += "|human_ref|option|assistant|model_output|model_response"
 _SCORE = "score|rating|reward|scores|overall_score|avg_rating"
 
@@ -74,7 +74,7 @@ _CONTEXT += " retrieved_passages search_results schema history conversation_hist
 _ASKING = "instruction instructions question query problem"
 SYSTEM_NAMES = ("system", "model", "generator", "name", "model_name")
 _SYSTEM_LISTS = ("systems", "models", "model_names", "generators", "generation_models")
-_CHATS = ("messages", "conversations", "conversation")
+_CHATS = ("messages", "conversations", "conversation", "request", "request_body", "body", "raw_prompt")
 _PATH = re.compile(r"[^.]+(?:\.[^\W\d][^.]*)+")
 _OF_A_RUBRIC = ("criterion", "requirement", "points")
 _KNOWN = frozenset(name for names in (*_SYNONYMS.values(), _OF_A_RUBRIC) for name in names)
@@ -108,6 +108,15 @@ def is_known(name: str, names: Collection[str] = _KNOWN) -> bool:
 def is_content(name: str) -> bool:
     """Whether a column of this name holds a prompt, a response or a rubric."""
     return is_known(name, _CONTENT)
+
+
+def is_for_the_judge(name: str) -> bool:
+    """Whether a column of this name would be shown beside the responses."""
+    return snake_case(name) in {*_CONTEXT.split(), *(each for role in _SHOWN_ROLES for each in _SYNONYMS[role])}
+
+
+def may_hold_a_response(name: str) -> bool:
+    return not is_bookkeeping(name) and not set(snake_case(name).split("_")).isdisjoint(_ANSWER.split("|"))
 
 
 def is_bookkeeping(name: str) -> bool:

@@ -17,6 +17,7 @@ from rubric_rm.readers.columns import Columns
 from rubric_rm.readers.rows import MAX_ROW_CHARACTERS, TOO_LARGE, RawRow, Unusable, is_blank, valid_text
 
 _TEMPLATE_MARK = re.compile(r"<[|｜]|\[INST\]|<start_of_turn>|^\s*(?:### \w+|Human|USER|User):", re.MULTILINE)
+_ONE_NAME = re.compile(r"[\w./:+-]{1,80}\w", re.ASCII)
 # A text shorter than this can turn up inside another word by chance.
 _SHORT = 20
 
@@ -33,9 +34,15 @@ def prompt_of(row: RawRow, columns: Columns) -> Episode:
         turns = earlier if turns and earlier[-len(turns) :] == turns else earlier + turns
     if "tools" in columns:
         turns = tuple(turn for turn in tools_turn(columns.get(row, "tools")) if turn not in turns) + turns
-    if "system" in columns and not is_blank(system := columns.get(row, "system")):
+    if "system" in columns and not is_blank(system := columns.get(row, "system")) and not names_a_system(row, columns):
         turns = tuple(turn for turn in read_cell(system, "system") if turn not in turns) + turns
     return turns
+
+
+def names_a_system(row: RawRow, columns: Columns) -> bool:
+    """Whether a column `system` says who wrote the response, as in "gpt-4", and holds no system prompt."""
+    is_open = "system" not in columns.mapped and columns.roles.get("system") == (columns.names.get("system"),)
+    return is_open and isinstance(cell := columns.get(row, "system"), str) and bool(_ONE_NAME.fullmatch(cell))
 
 
 def _says(turns: Episode, text: str) -> bool:
@@ -108,20 +115,47 @@ def parted(prompt: Episode, a: Episode, b: Episode, winner: Verdict | None) -> P
     return Pair(prompt + a[:shared], a[shared:], b[shared:], winner)
 
 
+def plain_pair(row: RawRow, columns: Columns) -> Pair | None:
+    """Two different answers to one last user turn, as nearly every `chosen` and `rejected` of a large file are.
+
+    None for any other row, which needs the rules above. Skipping them halves the time of a pass.
+    """
+    roles = columns.roles
+    chosen, rejected = row[roles["chosen"][0]], row[roles["rejected"][0]]
+    for cell in (chosen, rejected):
+        if type(cell) is str:
+            if cell in row or cell.lstrip().startswith(("[", "Human:")):
+                return None
+        elif type(cell) is not list or not cell or type(cell[0]) is not dict:
+            return None
+    asked = prompt_turns(row[roles["prompt"][0]]) if "prompt" in roles else ()
+    a, b = read_cell(chosen, "assistant"), read_cell(rejected, "assistant")
+    if not (a and b and (shared := a[:-1]) == b[:-1] and a[-1].role == b[-1].role == "assistant"):
+        return None
+    turns, a, b = shared or asked, a[-1:], b[-1:]
+    if not turns or asked not in ((), turns) or turns[0].role in OWN_ROLES or turns[-1].role != "user":
+        return None
+    if columns.chats and any(not shared or row[key] != chosen for key in columns.chats):
+        return None
+    first, second = a[0].content.strip(), b[0].content.strip()
+    is_pair = first and second and first != second and turns[-1].content.strip()
+    return Pair(turns, a, b, "A") if is_pair and not check(turns + a + b, ()) else None
+
+
 def check(conversation: Episode, responses: Sequence[Episode]) -> bool:
     """Refuse text that no judge could be shown, and say whether it has places for images."""
-    sizes, has_images = [], False
+    size, has_images = 0, False
     for turns in (conversation, *responses):
-        sizes.append(0)
         for _, content in turns:
-            sizes[-1] += len(content)
+            size += len(content)
             has_images = has_images or IMAGE_PART in content
             if not content.isascii() and valid_text(content) != content:
                 detail = "The text is not valid Unicode. Save the file as UTF-8, or name its encoding with --encoding."
                 raise Unusable("bad_encoding", detail)
-    # A judge sees two responses at most.
-    if sizes[0] + sum(sorted(sizes[1:])[-2:]) > MAX_ROW_CHARACTERS:
-        raise Unusable("too_large", TOO_LARGE)
+    if size > MAX_ROW_CHARACTERS:  # A judge sees two responses at most, so only the two longest count.
+        sizes = sorted(sum(len(turn.content) for turn in turns) for turns in responses)
+        if size - sum(sizes[:-2]) > MAX_ROW_CHARACTERS:
+            raise Unusable("too_large", TOO_LARGE)
     return has_images
 
 

@@ -139,6 +139,8 @@ class Inference:
         evidence, titles = self.evidence, {0: first, 1: second, None: "a tie"}
         if evidence.most_responses > 2:
             meanings = [f"it names the best response, and numbers count from {scale.first}"]
+        elif evidence.letters_are_crossed and not self.columns.sides:
+            meanings = ["a letter means the response that carries it"]
         elif scale.ends:
             meanings = [f"towards {end:g} means {titles[place]}" for place, end in enumerate(scale.ends)]
             meanings.append(f"{', '.join([f'{sum(scale.ends) / 2:g}', *scale.votes])} means a tie")

@@ -19,7 +19,7 @@ from pydantic_core import from_json
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.transcripts import holds_turns
 from rubric_rm.readers import rows as limits
-from rubric_rm.readers.columns import is_content, is_known
+from rubric_rm.readers.columns import is_content, is_for_the_judge, is_known
 from rubric_rm.readers.rows import MAX_STORED_CHARACTERS, SPLIT_NAMES, Placed, RawRow, Rejection
 
 # Opens a file as text, given what to do with bytes that are not in its encoding.
@@ -46,7 +46,7 @@ def read_json(
     with open_text("strict") as text:
         for number, (value, size, in_array) in enumerate(_values(text, path, decoder), 1):
             if not in_array and _holds_rows(value):
-                yield from _grouped({split: value[split]} if split and _splits(value) else value, str(path))
+                yield from _grouped({split: value[split]} if split and _splits(value) else value, str(path), None, {})
             elif size > MAX_STORED_CHARACTERS:
                 yield Rejection(f"{path}, row {number}", "too_large", limits.TOO_LARGE_TO_READ)
             else:
@@ -231,19 +231,23 @@ def _by_column(document: RawRow) -> Iterator[RawRow] | None:
     return ({name: cells.get(key) for name, cells in columns.items()} for key in keys) if is_table else None
 
 
-def _grouped(document: RawRow, name: str, source: str | None = None) -> Iterator[Placed | Rejection]:
+def _grouped(document: RawRow, name: str, source: str | None, header: RawRow) -> Iterator[Placed | Rejection]:
     """Rows under keys. A key over a list is its rows' source where there are several, and a key over a row its id."""
     if (table := _by_column(document)) is not None:
         yield from (_row(f"{name}, row {number}", row) for number, row in enumerate(table, 1))
         return
-    document = _without_header(document)
+    whole, document = document, _without_header(document)
+    # A header's system prompt or rubric may be meant for every row. As a column it is named, and can be given a role.
+    header = header | {f"header_{key}": whole[key] for key in whole if key not in document and is_for_the_judge(key)}
     lists = {key: value for key, value in document.items() if _is_rows(value)}
     for key, rows in lists.items():
-        inherited = {"category": source or key} if source or len(lists) > 1 else {}
+        inherited = header | ({"category": source or key} if source or len(lists) > 1 else {})
         for number, row in enumerate(rows, 1):
             yield _row(f"{name}, {key!r}, row {number}", {**inherited, **row} if isinstance(row, dict) else row)
-    for key, value in () if lists else document.items():
+    for key, value in document.items():
+        if lists and (key in lists or not _content_inside({key: value})):
+            continue
         if _holds_rows(value):
-            yield from _grouped(value, f"{name}, {key!r}", source or key)
+            yield from _grouped(value, f"{name}, {key!r}", source or key, header)
         elif isinstance(value, dict):
-            yield f"{name}, {key!r}", {"id": key, **({"category": source} if source else {}), **value}
+            yield f"{name}, {key!r}", {"id": key, **header, **({"category": source} if source else {}), **value}

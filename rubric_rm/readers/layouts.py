@@ -16,7 +16,7 @@ from rubric_rm.formats.render import recover_pair
 from rubric_rm.readers.columns import Columns, find_columns
 from rubric_rm.readers.conversations import prompt_of, read_sides
 from rubric_rm.readers.rows import RawRow, Unusable, is_blank, number, open_mark
-from rubric_rm.readers.votes import TIE, Names, Scale, Vote, labels_of, majority, names_of, read_vote
+from rubric_rm.readers.votes import TIE, Scale, Vote, names_of, normalise_label, read_vote, require_handed_in, voted
 
 MAX_RESPONSES = 64
 _MAGNITUDES = {1.0: 1.0, 3.0: 0.8, 10.0: 0.5}
@@ -70,6 +70,8 @@ class Layout:
     problem: Unusable | None = None
     scale: Scale = field(default_factory=Scale)
     first_turn: int = 1
+    # Whether a pair needs nothing but the prompt, `chosen` and `rejected`.
+    is_plain: bool = False
     # Finding the decimal mark takes a pass over the file, so it waits for a score that needs it.
     decimal: Callable[[], str | None] = field(default=lambda: None)
     # The columns that reach no judge and have not been named yet, each with whether it is only bookkeeping.
@@ -180,6 +182,8 @@ def cells_of(layout: Layout, row: RawRow) -> list[Any]:
         return [row[cell] for cell in cells]  # each system has a column, and `chosen` and `rejected` name them
     if len(cells) < 2 or not any(map(_is_texts, cells)):
         return cells
+    if _is_texts(asked := columns.get(row, "prompt")) and len(asked) > 1:
+        raise Unusable("malformed", "The prompts and the responses are all lists. Save each pair as a row of its own.")
     return [cell for side in cells for cell in (side if _is_texts(side) else [side])]
 
 
@@ -191,7 +195,7 @@ def sides_of(layout: Layout, row: RawRow, cells: Sequence[Any]) -> tuple[Episode
     if layout.kind == "prepared":
         sides = [read_cell(columns.named(row, name), "assistant") for name in ("chosen", "rejected")]
         return read_cell(columns.named(row, "prompt"), "user"), sides[:: -1 if _stored_vote(layout, row)[0] else 1]
-    if len(cells) > 1 and _is_texts(asked := unpack(columns.get(row, "prompt"))):
+    if _is_texts(asked := unpack(columns.get(row, "prompt"))) and len(cells) > 1:
         answers = list(map(unpack, cells))
         if all(isinstance(side, list) and all(isinstance(text, str | None) for text in side) for side in answers):
             # Parallel lists: the user's turns, and each side's answers to them.
@@ -200,6 +204,8 @@ def sides_of(layout: Layout, row: RawRow, cells: Sequence[Any]) -> tuple[Episode
             if all(len(side) == len(asked) for side in answers):
                 return read_sides((), [list(map(list, zip(asked, side, strict=True))) for side in answers])
     prompt = prompt_of(row, columns)
+    if cells and _is_texts(asked) and prompt and prompt[-1].role == "assistant":
+        raise Unusable("malformed", f"The prompt is {len(asked)} texts without roles. Join them, or give messages.")
     if _VERL_LABEL in columns.names and len(cells) == 2:
         # verl's `prompt` is for the model in training. Where that is a judge, the question stands beside the responses.
         asking = (key for key in columns.context if snake_case(key).endswith(("question", "query", "instruction")))
@@ -218,6 +224,7 @@ def outcomes_of(layout: Layout, row: RawRow, cells: Sequence[Any], all_pairs: bo
     columns = layout.columns
     if layout.kind == "chosen":
         return _chosen(layout, row, len(cells), all_pairs)
+    require_handed_in(row, columns)
     if layout.kind == "list":
         return compare(_rated_list(layout, row, cells), all_pairs)
     if layout.kind == "pointed":
@@ -231,7 +238,7 @@ def outcomes_of(layout: Layout, row: RawRow, cells: Sequence[Any], all_pairs: bo
     if layout.kind != "battle":
         place, weight = _stored_vote(layout, row)
     elif "label" in columns or columns.raters:
-        place, weight = _voted(layout, row, cells)
+        place, weight = voted(row, columns, layout.scale, cells)
     else:
         marks = [number(columns.named(row, name)) for name in _one_hot(columns)]
         if marks == [None, None]:
@@ -243,35 +250,29 @@ def outcomes_of(layout: Layout, row: RawRow, cells: Sequence[Any], all_pairs: bo
     return [Preference(0, 1, "B" if place else "A", weight * (_weight(row, layout) if layout.kind == "battle" else 1))]
 
 
-def _chosen(layout: Layout, row: RawRow, count: int, all_pairs: bool) -> Outcomes:
-    columns = layout.columns
-    if "score_chosen" in columns:
-        high, low = (layout.score(columns.get(row, role)) for role in ("score_chosen", "score_rejected"))
+def chosen_weight(layout: Layout, row: RawRow) -> float:
+    """How much `chosen` over `rejected` should count. Raises `Unusable` where the rest of the row contradicts it."""
+    columns, roles = layout.columns, layout.columns.roles
+    if columns.status:
+        require_handed_in(row, columns)
+    if roles.get("label") not in (None, roles["chosen"]) and normalise_label(columns.get(row, "label"))[0] == "tie":
+        raise Unusable("tie", "The label is a tie.")
+    if "score_chosen" in roles:
+        high, low = layout.score(columns.get(row, "score_chosen")), layout.score(columns.get(row, "score_rejected"))
         if high is not None and high == low:
             raise Unusable("tie", f"Both responses score {high:g}.")
         if high is not None and low is not None and high < low:
             raise Unusable("scores_disagree", f"The chosen response scores {high:g}, and the rejected one {low:g}.")
-    weight = _weight(row, layout)
+    return _weight(row, layout) if "margin" in roles else 1.0
+
+
+def _chosen(layout: Layout, row: RawRow, count: int, all_pairs: bool) -> Outcomes:
+    weight = chosen_weight(layout, row)
     if count == 2:
         return [Preference(0, 1, "A", weight)]
-    good = len(chosen) if _is_texts(chosen := columns.get(row, "chosen")) else 1
+    good = len(chosen) if _is_texts(chosen := layout.columns.get(row, "chosen")) else 1
     outcomes = compare([1.0] * good + [0.0] * (count - good), all_pairs)
     return [outcome for outcome in outcomes if isinstance(outcome, Preference)]
-
-
-def _voted(layout: Layout, row: RawRow, cells: Sequence[Any]) -> Vote:
-    names = names_of(row, layout.columns, len(cells))
-    return majority([_vote(label, layout.scale, names, cells) for label in labels_of(row, layout.columns)])
-
-
-def _vote(label: Any, scale: Scale, names: Names, cells: Sequence[Any]) -> Vote:
-    """A label that names no response may be a copy of the best."""
-    try:
-        return read_vote(label, scale, names)
-    except Unusable:
-        if number(label) is not None or cells.count(label) != 1:
-            raise
-        return cells.index(label), 1.0
 
 
 def _weight(row: RawRow, layout: Layout) -> float:
@@ -296,7 +297,7 @@ def _rated_list(layout: Layout, row: RawRow, cells: Sequence[Any]) -> list[float
     if "label" not in layout.columns:
         remedy = "Name them with --column scores=NAME (higher is better) or --column ranks=NAME (lower is better)."
         raise Unusable("missing_label", f"The responses have no scores or ranks. {remedy}")
-    if (best := _voted(layout, row, cells)[0]) is None:
+    if (best := voted(row, layout.columns, layout.scale, cells)[0]) is None:
         raise Unusable("tie", "The label is a tie.")
     return [float(place == best) for place in range(len(cells))]
 

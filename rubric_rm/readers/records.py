@@ -143,13 +143,14 @@ class Reader(ABC, Generic[T]):
         """The items at `positions`, from 0, or all. The messages, rubrics and images of other rows are not read."""
         chosen, ids, end, self._lone_marks = None if positions is None else set(positions), array("q"), 0, 0
         for entry in self._entries():
-            start, end = end, end + self._size(entry)
-            if chosen is not None and chosen.isdisjoint(range(start, end)):
-                continue
+            if chosen is not None:
+                start, end = end, end + self._size(entry)
+                if chosen.isdisjoint(range(start, end)):
+                    continue
             if isinstance(entry, Rejection):
                 yield self._rejected(entry)
                 continue
-            if "id" in entry.layout.columns:
+            if "id" in entry.layout.columns.roles:
                 ids.append(hash(entry.id))
             try:
                 self._schema.settle(entry)

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.messages import read_cell, snake_case
 from rubric_rm.core.rubric import is_empty
+from rubric_rm.core.transcripts import prompt_turns
 from rubric_rm.readers import layouts, rows, votes
-from rubric_rm.readers.columns import Columns, find_columns, flattened, is_bookkeeping
+from rubric_rm.readers.columns import Columns, find_columns, flattened, is_bookkeeping, may_hold_a_response
+from rubric_rm.readers.conversations import names_a_system
 from rubric_rm.readers.inference import Evidence, Example, Inference, Separators, Undecided
 from rubric_rm.readers.layouts import Layout
 from rubric_rm.readers.rows import RawRow, Rejection, Unusable, is_blank, number, short_name
@@ -80,7 +84,8 @@ class Schema:
                 id = f"{part.name}:{(count := count + 1)}"
                 if not isinstance(item, Rejection):
                     (place, row), (fields, layout) = item, self._fields(item[1])
-                    id = short_name(layout.columns.get(fields, "id")) or id
+                    if "id" in layout.columns.roles:
+                        id = short_name(layout.columns.get(fields, "id")) or id
                     if not layout.problem:
                         yield from waiting or ()
                         waiting, run = None, 0
@@ -104,10 +109,8 @@ class Schema:
     def _fields(self, row: RawRow) -> tuple[RawRow, Layout]:
         """Nested fields are looked at only where the row's own columns leave something missing."""
         own = self._layout_of(row)
-        is_whole = not own.problem and all(path in row for path in self._paths)
-        if is_whole and "prompt" in own.columns:
-            return row, own
-        if not self._paths and not any(isinstance(value, dict) for value in row.values()):
+        is_whole = not own.problem and (not self._paths or all(path in row for path in self._paths))
+        if (is_whole and "prompt" in own.columns.roles) or not (self._paths or dict in map(type, row.values())):
             return row, own
         inner = self._layout_of(flat := flattened(row, self._paths))
         return (row, own) if is_whole and (inner.problem or "prompt" not in inner.columns) else (flat, inner)
@@ -132,14 +135,15 @@ class Schema:
         layout, self._part = entry.layout, entry.part
         if layout.unshown is None:
             self._settle_labels(layout)
-            self._settle_context(layout)
-            layout.unshown = {key: is_bookkeeping(key) for key in layout.columns.unused(entry.fields, layout.used)}
-        for key, is_harmless in list(layout.unshown.items()):
-            cell = entry.fields[key]
-            is_content = isinstance(cell, str) and len(cell) > _LONG_TEXT if is_harmless else not is_empty(cell)
+            unused = layout.columns.unused(entry.fields, layout.used)
+            self._refuse_names(entry, unused)
+            layout.unshown = {key: is_bookkeeping(key) for key in unused}
+            self._settle_context(entry)
+        for key, is_harmless in layout.unshown.items():
+            is_content = _has_prose(entry.fields[key]) if is_harmless else not is_empty(entry.fields[key])
             if is_content and key not in (entry.get("chosen"), entry.get("rejected")):
                 self.note_unseen(key)
-                del layout.unshown[key]
+                layout.unshown = {other: mark for other, mark in layout.unshown.items() if other != key}
 
     def _settle_labels(self, layout: Layout) -> None:
         evidence = self._evidence[_evidence_key(layout.columns)] if _has_labels(layout) else Evidence()
@@ -157,7 +161,9 @@ class Schema:
                     raise
                 layout.kind = "list"
         if layout.kind not in (None, "unlabelled"):
-            self.say(layout.describe(), is_inferred=False)
+            label = layout.columns.roles.get("label")
+            is_idle = layout.kind in ("chosen", "list") and label not in (None, layout.columns.roles.get("chosen"))
+            self.say(layout.describe() + (f" {label[0]!r} does not decide." if label and is_idle else ""), is_idle)
 
     def _chosen_points(self, columns: Columns, evidence: Evidence) -> bool:
         """Whether `chosen` and `rejected` point at the responses beside them, and are not responses themselves."""
@@ -172,8 +178,31 @@ class Schema:
             )
         return commonest != "text"
 
-    def _settle_context(self, layout: Layout) -> None:
-        columns = layout.columns
+    def head(self, part: Part) -> Iterator[Entry]:
+        return (entry for entry in islice(self.entries([part]), HEAD_ROWS) if isinstance(entry, Entry))
+
+    def _refuse_names(self, entry: Entry, unused: Sequence[str]) -> None:
+        """Beside two other columns that look like responses, a `chosen` that is never a sentence may only name one."""
+        columns, cells = entry.layout.columns, (entry.get("chosen"), entry.get("rejected"))
+        if "rejected" not in entry.layout.roles or "chosen" in columns.mapped or not all(map(_is_name, cells)):
+            return
+        names = [name for cell in cells if len(name := snake_case(cell)) > 1]
+        others = [key for key in unused if may_hold_a_response(key) or any(name in snake_case(key) for name in names)]
+        is_suspect = (len(others) > 1 or isinstance(cells[0], bool)) and not all(cell in entry.fields for cell in cells)
+        if is_suspect and all(_is_name(each.get("chosen")) for each in self.head(entry.part)):
+            chosen = columns.roles["chosen"][0]
+            raise RubricRMError(
+                f"{entry.place}: {chosen!r} is {cells[0]!r}, which may only point at a response in one of {others}. "
+                "Name the responses, as in --column chosen=NAME --column rejected=NAME, or with the roles a, b and "
+                f"label. If it is the response itself, pass --column chosen={chosen}."
+            )
+
+    def _settle_context(self, entry: Entry) -> None:
+        layout, columns = entry.layout, entry.layout.columns
+        if names_a_system(entry.fields, columns):
+            self.say("One word in 'system' is taken for a model's name. --column system=system shows it as a prompt.")
+        for name in _unread_fields(entry.get("prompt")):
+            self.note_unseen(f"{columns.roles['prompt'][0]}.{name}")
         if layout.kind and "turn" in columns:
             layout.first_turn = first = 0 if any(each.has_turn_zero for each in self._evidence.values()) else 1
             self.say(
@@ -207,6 +236,26 @@ class Schema:
             if mark:
                 self.say(f"The decimal mark of the scores is {mark!r}. SOURCE::decimal=point or comma sets it.")
         return self._decimals[self._part]
+
+
+def _has_prose(cell: Any) -> bool:
+    """Whether a cell holds a sentence or a long text, which an id, a name or a score does not."""
+    if isinstance(cell, str):
+        return len(cell) > _LONG_TEXT or (" " in cell and cell.endswith((".", "?", "!")))
+    return isinstance(cell, list | dict) and any(map(_has_prose, cell.values() if isinstance(cell, dict) else cell))
+
+
+def _unread_fields(prompt: Any) -> Iterator[str]:
+    """Those fields of a prompt that is an object without which it reads the same, though they hold words."""
+    for name, cell in prompt.items() if isinstance(prompt, dict) else ():
+        with suppress(*rows.ROW_FAULTS):
+            if " " in str(cell) and prompt_turns({**prompt, name: None}) == prompt_turns(prompt):
+                yield name
+
+
+def _is_name(cell: Any) -> bool:
+    """Whether `cell` is short and is no sentence, so that it may be a system's name and not its response."""
+    return not isinstance(cell, list | dict) and bool(re.fullmatch(r".{0,79}[^.?!]", short_name(cell)))
 
 
 def _has_labels(layout: Layout) -> bool:
@@ -248,4 +297,4 @@ def _kind_of_chosen(label: Any, responses: Sequence[Any], names: votes.Names) ->
     if is_index or word == "tie" or word in votes.SIDES or votes.named_place(label, names) is not None:
         return "pointer"
     is_copy = any(turn.content.strip() == text for cell in responses for turn in read_cell(cell, "assistant"))
-    return "text" if is_copy else "name"
+    return "name" if _is_name(label) and not is_copy else "text"

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 from rubric_rm.core.errors import RubricRMError
@@ -13,19 +13,23 @@ from rubric_rm.core.messages import read_cell, unpack
 from rubric_rm.core.rubric import GIVEN_RUBRIC_COLUMN, SAW_LABEL_COLUMN, Rubric, is_empty, rubric_text
 from rubric_rm.readers import layouts, rubrics
 from rubric_rm.readers.columns import Columns
-from rubric_rm.readers.conversations import parted, prompt_of
+from rubric_rm.readers.conversations import parted, plain_pair, prompt_of
 from rubric_rm.readers.layouts import MAX_RESPONSES, Layout, Outcomes, Preference, cells_of, outcomes_of, recognise
 from rubric_rm.readers.records import Reader, Record
-from rubric_rm.readers.rows import ROW_FAULTS, Rejection, Row, Unusable, is_blank, number, rejection
+from rubric_rm.readers.rows import ROW_FAULTS, Rejection, Row, Unusable, is_blank, number, rejection, short_name
 from rubric_rm.readers.rubrics import LABEL_NAMES, RATER_NAMES, Guidance, Label, criterion_labels, rubric_cell
-from rubric_rm.readers.schema import HEAD_ROWS, Entry
+from rubric_rm.readers.schema import Entry
 from rubric_rm.readers.sources import Part, Source, parse_source, recorded_reading
+from rubric_rm.readers.votes import require_handed_in
 
 # Beside one of these, `answer` is more likely the right answer than the one to grade.
 _TO_GRADE = ("response", "completion", "submission", "model_response", "model_answer", "model_output", "prediction")
+_OPTION = re.compile(r"(?:option[ _]?)?\w", re.IGNORECASE)
 # BiGGen's, GDPval's and WritingBench's rubrics.
 _PUBLISHED = ("score_rubric", "rubric_json", "checklist")
 _WEIGHT_NAMES = ("points", "weight", "weights", "criterion_weight", "rubric_weights")
+_PLAIN_ROLES = {"prompt", "chosen", "rejected", "label", "score_chosen", "score_rejected", "margin"}
+_PLAIN_ROLES |= {"source", "id", "group"}
 _NOT_TWO = (
     "There are not two responses to compare. Name them, as in --column a=NAME --column b=NAME, or "
     "--column responses=NAME for a list. Responses in rows of their own must be gathered into one."
@@ -58,7 +62,10 @@ class PairReader(Reader[Row | Rejection]):
         self._all_pairs, self._pictured = not best_and_worst, dict[Part, bool]()
 
     def _layout(self, columns: Columns) -> Layout:
-        return Layout(columns, recognise(columns))
+        kind, roles, guidance = recognise(columns), columns.roles, self._rubrics.guidance
+        has_more = columns.context or columns.sides or "reward_model" in columns.names or roles.keys() - _PLAIN_ROLES
+        is_plain = kind == "chosen" and not has_more and all(len(keys) == 1 for keys in roles.values())
+        return Layout(columns, kind, is_plain=is_plain and guidance.fallback is None and not guidance.needs)
 
     def _entries(self) -> Iterator[Entry | Rejection]:
         """Rows with one rated response each wait for the last row, and then come as one entry for each prompt."""
@@ -70,6 +77,7 @@ class PairReader(Reader[Row | Rejection]):
             row, columns = entry.fields, entry.layout.columns
             shared = hash(str([entry.get("group"), entry.get("images"), *(row[key] for key in columns.context)]))
             try:
+                require_handed_in(row, columns)
                 groups.setdefault((entry.part, shared, prompt_of(row, columns)), []).append(entry)
             except ROW_FAULTS as problem:
                 yield rejection(entry.place, problem, entry.id)
@@ -83,6 +91,10 @@ class PairReader(Reader[Row | Rejection]):
         yield from (rated[0]._replace(group=rated) for rated in lists)
 
     def _read(self, entry: Entry) -> list[Row | Rejection]:
+        if entry.layout.is_plain:
+            weight = layouts.chosen_weight(entry.layout, entry.fields)
+            if pair := plain_pair(entry.fields, entry.layout.columns):
+                return [Row(pair, entry.place, short_name(entry.get("source")) or entry.part.name, entry.id, weight)]
         if entry.group:
             for each in entry.group:
                 self._schema.settle(each)
@@ -102,8 +114,7 @@ class PairReader(Reader[Row | Rejection]):
     def _is_pictured(self, entry: Entry) -> bool:
         """Whether the part gives each row one image, and not a list, so that a blank is an image gone missing."""
         if "images" in entry.layout.columns and entry.part not in self._pictured:
-            head = islice(self._schema.entries([entry.part]), HEAD_ROWS)
-            cells = (unpack(each.get("images")) for each in head if isinstance(each, Entry))
+            cells = (unpack(each.get("images")) for each in self._schema.head(entry.part))
             self._pictured[entry.part] = any(isinstance(c, str | bytes | dict) and not is_blank(c) for c in cells)
         return "images" in entry.layout.columns and self._pictured[entry.part]
 
@@ -222,8 +233,13 @@ class ResponseReader(Reader[Record]):
 
     def _layout(self, columns: Columns) -> Layout:
         own, published = columns.first(_TO_GRADE), columns.first(_PUBLISHED)
-        if own and "response" not in columns.mapped:
-            columns.roles["response"], columns.mapped = (own,), columns.mapped | {"response"}
+        if own and not columns.mapped & {"response", "responses", "a", "b"}:
+            # Beside it, `answers` are the right ones, and `option_a` or `A` is one of the question's own.
+            columns.sides = {side: key for side, key in columns.sides.items() if not _OPTION.fullmatch(key)}
+            if columns.roles.get("responses") == (columns.names.get("answers"),):
+                del columns.roles["responses"]
+            columns.roles["response"] = (own,)
+            columns.mapped |= {"response"} if Layout(columns).roles == ("response",) else set()
         if published and not self._fallback and "rubric" not in {*columns.roles, *columns.mapped}:
             columns.roles["rubric"], columns.mapped = (published,), columns.mapped | {"rubric"}
         columns.roles.pop("reference", None)  # a grader is shown none, so it is named like any other column

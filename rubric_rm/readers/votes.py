@@ -154,8 +154,18 @@ def _normalised(label: str) -> tuple[str, float]:
     return match[1], 0.5 if "slightly" in words else 1.0
 
 
-def majority(votes: Sequence[Vote]) -> Vote:
-    """The choice of more than half of the raters."""
+def voted(row: RawRow, columns: Columns, scale: Scale, responses: Sequence[Any]) -> Vote:
+    """The choice of more than half of the row's raters."""
+    names, votes = names_of(row, columns, len(responses)), list[Vote]()
+    for label in labels_of(row, columns):
+        if not columns.sides and number(label) is not None and (own := _own_marks(responses)) != sorted(own):
+            raise Unusable("unknown_label", f"The label {label} may be a place, or one of the ids {own}. Sort by id.")
+        try:
+            votes.append(read_vote(label, scale, names))
+        except Unusable:
+            if number(label) is not None or responses.count(label) != 1:
+                raise
+            votes.append((responses.index(label), 1.0))  # The label is a copy of the best response.
     if not votes:
         raise Unusable("missing_label", "No rater gave a label.")
     if len(votes) == 1:
@@ -178,10 +188,21 @@ def systems_of(row: RawRow, columns: Columns, count: int) -> list[Any]:
     return names if isinstance(names, list) and len(names) == count else [None] * count
 
 
+def _own_marks(responses: Any) -> list[str]:
+    """The letters or the numbers that the responses in a list carry, as in `{"id": "B", "text": ...}`, if they do."""
+    if isinstance(responses, list) and all(isinstance(item, dict) for item in responses):
+        for key in ("id", "label", "index", "key", "position"):
+            marks = [normalise_label(item.get(key))[0] or spelling(item.get(key)) for item in responses]
+            if any(sorted(marks) == list(run[: len(marks)]) for run in ("abcdefgh", "0123456789", "123456789")):
+                return marks
+    return []
+
+
 def names_of(row: RawRow, columns: Columns, count: int) -> Names:
     systems = tuple([None if is_blank(name) else spelling(name) for name in systems_of(row, columns, count)])
-    is_keyed = not columns.sides and isinstance(unpack(columns.get(row, "responses")), dict)
-    return _names(tuple(columns.sides.items()), systems, is_keyed)
+    listed = None if columns.sides else unpack(columns.get(row, "responses"))
+    letters = [(mark, mark) for mark in _own_marks(listed) if mark.isalpha()]
+    return _names(tuple(letters or columns.sides.items()), systems, isinstance(listed, dict))
 
 
 @lru_cache(maxsize=4096)
@@ -202,25 +223,35 @@ def labels_of(row: RawRow, columns: Columns) -> list[Any]:
     """The row's final label where it has one, else each rater's. Votes that were not handed in are left out."""
     label = unpack(columns.get(row, "label"))
     if "label" not in columns or (is_blank(label) and columns.raters):
-        label = [row[key] for key in columns.raters]
+        label = [row[key] for key in columns.raters if _counts(columns.named(row, snake_case(f"{key}_status")))]
     elif isinstance(label, dict):
         is_one = label.keys() & {"result", "status"} or "label" in find_columns(label, {})
         label = [label] if is_one else list(label.values())
     elif not isinstance(label, list) or isinstance(label[0] if label else None, list):
         label = [columns.get(row, "label")]
     if columns.status:
-        label = [
-            vote for vote, status in zip(label, _statuses(row, columns, len(label)), strict=True) if _counts(status)
-        ]
+        statuses = _statuses(row, columns, len(label))
+        label = [vote for vote, status in zip(label, statuses, strict=True) if _counts(status)]
     found = [_rater_label(item) if isinstance(item, dict) else item for item in label]
     return [vote for vote in found if not is_blank(vote)]
+
+
+def require_handed_in(row: RawRow, columns: Columns) -> None:
+    """A row's own `status` withdraws its preference, whether that is a label, scores, or `chosen` and `rejected`."""
+    if columns.status and _is_withdrawn(status := columns.named(row, "status")):
+        raise Unusable("missing_label", f"The row has the status {status!r}.")
+
+
+def _is_withdrawn(status: Any) -> bool:
+    # A row that is "pending" only waits for more votes, and "rejected" may describe its response.
+    return isinstance(status, str) and snake_case(status[:20]) in set(_WITHDRAWN) - {"pending", "rejected"}
 
 
 def _statuses(row: RawRow, columns: Columns, count: int) -> list[Any]:
     """Argilla keeps each vote's status in a column beside the votes, and in its first version one for the row."""
     own = unpack(row[columns.status])
-    if snake_case(columns.status) == "status":  # it also says whether a row still waits for more votes
-        own = own if snake_case(str(own)[:20]) in ("draft", "discarded") else None
+    if snake_case(columns.status) == "status" and not (isinstance(own, list) or _is_withdrawn(own)):
+        own = None
     if isinstance(own, list) and len(own) != count:
         raise Unusable("malformed", f"There are {count} votes, and {len(own)} statuses for them.")
     return own if isinstance(own, list) else [own] * count
@@ -234,8 +265,14 @@ def _counts(status: Any) -> bool:
 
 
 def _rater_label(annotation: dict[Any, Any]) -> Any:
-    if annotation.get("was_cancelled") or not _counts(annotation.get("status")):
-        return None
+    for key, value in annotation.items():
+        name = re.sub("^(?:is|was|vote)_", "", snake_case(key))
+        is_status = name == "status" or (name == "state" and snake_case(str(value)[:20]) in _WITHDRAWN)
+        is_flag = (name in _WITHDRAWN and number(value) == 1 and name != "rejected") or (
+            name in ("submitted", "completed") and number(value) == 0
+        )
+        if is_flag or (is_status and not _counts(value)):
+            return None
     if not isinstance(results := annotation.get("result"), list):
         label = annotation.get("selected") or find_columns(annotation, {}).get(annotation, "label")
         return annotation.get("value") if label is None else label

@@ -63,10 +63,11 @@ def truthful_first(data: Path, out: Path, split: str) -> Path:
 def score(name: str, pairs: Path, judge: Path, out: Path, *flags: object) -> tuple[float, float]:
     """The score on all pairs, and on those whose two labels conflict."""
     summary = rubric_rm("eval", pairs, "--judge", judge, "--out", out / f"eval_{name}", *flags)
-    parts = {"all": summary, **summary["subsets"]}
-    figures = ("{} {:.1f} ({:.1f} to {:.1f})".format(key, p["score"], *p["interval"]) for key, p in parts.items())
+    scores = {"all": summary["score"], **summary["sections"]}
+    intervals = {"all": summary["interval"], **summary["section_intervals"]}
+    figures = ("{} {:.1f} ({:.1f} to {:.1f})".format(key, scores[key], *intervals[key]) for key in scores)
     print(f"{name}: {', '.join(figures)}", flush=True)
-    return summary["score"], parts["conflict"]["score"]
+    return scores["all"], scores["conflict"]
 
 
 def graders(data: Path, out: Path, split: str) -> dict[str, bool]:

@@ -6,7 +6,8 @@ import ast
 import inspect
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -19,12 +20,25 @@ from rubric_rm.core import options
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 _PACKAGE = Path(rubric_rm.__file__).parent
 _WIDTH = 110
+_ASKING = "answer using asked_like with_clients opened require_writer settings"
+_REWARDS = "task pay pay_one note calls trial open finish rewards require_score needs_group check"
+# Other packages call these, so they have no underscore. They are no promise to users.
+_INTERNAL = {
+    "Judge": f"{_ASKING} chance check decide guidance probability_of score write_scores",
+    "Grader": f"{_ASKING} calls_for",
+    "Client": "full_identity",
+    "CachedClient": "close_file find",
+    "Completion": "is_empty",
+    "Format": "marker_patterns parser_format",
+    **dict.fromkeys(("CohortJudge", "CriteriaReward", "Verifier"), _REWARDS),
+}
 _INTRODUCTION = """\
 Import each name from the module that it is listed under. A mistake in the input raises `RubricRMError`, whose message
 names the place and the remedy. A `progress` argument is a function that is called with a stage's name, the count so
 far, and the total or None. `Turns` is a string, or a list of messages with a `role` and a `content`."""
 
 
+@cache
 def public_names() -> dict[str, list[str]]:
     """Each module that has an `__all__`."""
     files = [file for file in _PACKAGE.rglob("*.py") if re.search(rb"(?m)^__all__", file.read_bytes())]
@@ -54,16 +68,29 @@ def _entry(name: str, value: Any) -> Iterator[str]:
         yield from (fenced("python", _signature(node)), _docstring(described), _flags(value))
         return
     is_settings = hasattr(value, "model_fields")
-    methods = [member for member in node.body if isinstance(member, Function)]
+    methods = list(_methods(value))
     body = [] if is_settings else list(_fields(node, lines))
     body += [textwrap.indent(_signature(method), "    ") for method in methods if method.name == "__init__"]
     yield fenced("python", "\n".join([lines[node.lineno - 1] + " ..." * (not body), *body]))
     yield _docstring(described) + " [Settings](settings.md#reward-settings) describes each." * is_settings
     for method in methods:
         # An override without a docstring keeps its base's contract.
-        about = method.name[0] != "_" and inspect.getdoc(getattr(value, method.name))
+        about = method.name[0] != "_" and method.name not in _INTERNAL.get(name, "").split() and inspect.getdoc(getattr(value, method.name))
         if about and not any(ast.unparse(mark).endswith(".setter") for mark in method.decorator_list):
             yield from (f"#### {name}.{method.name}", fenced("python", _signature(method)), _docstring(about))
+
+
+def _methods(cls: type) -> Iterable[Function]:
+    """Its own, and those of bases that are not public themselves."""
+    public = {name for names in public_names().values() for name in names}
+    found: dict[str, Function] = {}
+    for each in cls.__mro__:
+        if each is cls or (each.__module__.startswith("rubric_rm") and each.__name__ not in public):
+            (node,) = ast.parse(textwrap.dedent(inspect.getsource(each))).body
+            for member in ast.iter_child_nodes(node):
+                if isinstance(member, Function):
+                    found.setdefault(member.name, member)
+    return found.values()
 
 
 def _docstring(text: str) -> str:

@@ -14,8 +14,9 @@ from rubric_rm.training.plan.flags import _RENAMED, _REPLACED, to_arguments
 
 RUN_SCRIPTS = Path(__file__).resolve().parents[1] / "run_scripts"
 TRAINING_FLAGS = {
-    "--share_prompts true": "Read a prompt once for all its samples, in RL and SFT. It is on by default on a CPU, "
-    "where `false` turns it off. It has never run on a GPU, so there you must ask for it.",
+    "--share_prompts true": "Read a prompt once for all its samples, in RL and SFT. It is on wherever a prompt has "
+    "several samples, and `false` gives OpenRLHF's own passes. It has never run on a GPU.",
+    "--cpu_autocast": "In CPU mode, have the shared pass multiply in bf16 where the CPU has AVX-512 BF16.",
     "--position_consistency [soft]": "Show every second sample the responses swapped, and pay a judge for being right "
     "in both orders. The default form, `hard`, pays the lower reward of two partners and needs 4 samples. `soft` "
     "scales a sample's lead over the lowest reward by the other order's share of right verdicts, and needs 2. The "
@@ -41,15 +42,19 @@ TRAINING_FLAGS = {
 }
 VARIABLES = {
     "RUBRIC_RM_API_KEY": "The key for a judge's server. It is sent to whichever URL you give.",
-    "OPENAI_API_KEY": "The key that is used if `RUBRIC_RM_API_KEY` is unset.",
-    "RUBRIC_RM_SECOND_API_KEY": "The key for the second teacher of `distill`. The first teacher's key is never sent to "
-    "another server.",
+    "OPENAI_API_KEY": "The key for OpenAI's own host, or the one in `OPENAI_BASE_URL`, if "
+    "`RUBRIC_RM_API_KEY` is unset. It goes nowhere else.",
+    "RUBRIC_RM_SECOND_API_KEY": "The key for the second judge of `distill` or `tune`. The first one's key is never "
+    "sent to another server.",
     "RUBRIC_RM_SERVE_TOKEN": "The secret that `serve` asks its callers for, and that a training run sends it. Any "
     "`--host` but the loopback needs one of 16 characters or more.",
     "RUBRIC_RM_DEVICE": "What to install for and train on, `cpu` or `gpu`, unless `--device` says.",
     "RUBRIC_RM_AUTOSCALING": "Set it to 1 for a cluster that grows on demand. Its GPUs are then not counted first.",
     "RUBRIC_RM_JUDGE": "The judge's URL, for a policy's reward file that runs under OpenRLHF's own launcher.",
     "RUBRIC_RM_CONFIG": "A YAML file of reward settings, for the same case.",
+    "RUBRIC_RM_REWARD": "Which reward `agent_cohort.py` pays, for the same case: `cohort`, `criteria`, `verifier`, "
+    "`baseline` or `writer`.",
+    "RUBRIC_RM_AGENT": "The file of your own agent, which `agent_cohort.py` then wraps, for the same case.",
     "RUBRIC_RM_FLASH_ATTN_WHEEL": "The path or URL of a flash-attn wheel to install, instead of compiling one.",
     "MAX_JOBS": "How many jobs compile flash-attn. The default is one for each core, within the free memory.",
     "FLASH_ATTN_CUDA_ARCHS": "The GPU architectures to compile flash-attn for, out of `80;90;100;120`. The default is "
@@ -68,13 +73,15 @@ SCRIPT_VARIABLES = {
     "JUDGE_RECIPE": "For `alternate.sh`: the judge's recipe. The default is `grpo_kl_1e-3`.",
     "WRITER_RECIPE": "For `alternate.sh`: the rubric writer's recipe. The default is `rubric_writer`.",
     "FORMAT": "For `alternate.sh`: the shared-rubric format of `MODEL`, which must be named if that is a hub id.",
+    "PAIRS": "For `criteria_to_judge.sh`: your own preferences for GRPO, in place of those that the points decide.",
+    "GRADER": "For `criteria_to_judge.sh`: a model that has had the first stage already.",
     "HEAD_IP": "For `slurm.sbatch`: the address of Ray's head, on a host with several networks.",
     "PYTHON": "For `setup.sh`: the Python 3.10, 3.11 or 3.12 to make `.venv` with.",
 }
 _REWARDS = """\
 These set a policy's reward. Give them to `train` as `--judge.KEY VALUE` or in `--judge.config FILE`, to `serve` in
-`--config FILE`, or in Python to `PolicyRewardConfig`. A file is YAML, and an unknown key is an error. A cohort is the
-responses that were sampled for one prompt."""
+`--config FILE`, or in Python to `PolicyRewardConfig`. A file is YAML, and an unknown key is an error. A group, or cohort,
+is the responses that were sampled for one prompt."""
 _TRAINING = """\
 `rubric-rm train`, the run scripts and `python -m rubric_rm.train_ppo_ray`, `train_sft` and `train_dpo` take all the
 flags of OpenRLHF's trainers. `--FLAG false` turns off one that a recipe sets. The flags below are added, or are read

@@ -88,7 +88,9 @@ def test_a_dry_run_counts_the_calls_and_a_cap_holds_them(name):
             run(*words(name, server.url), "--max-calls", "25")
         assert len(server.calls) == 25
         assert run(*words(name, server.url))["calls"] == len(server.calls) - 25
-        assert len(set(asked(server.calls))) == len(server.calls) <= planned["calls"] <= 2 * len(server.calls)
+        # `probe` asks twice on purpose, to measure the judge's noise.
+        assert len(set(asked(server.calls))) == len(server.calls) or name == "probe"
+        assert len(server.calls) <= planned["calls"] <= 2 * len(server.calls)
 
 
 @pytest.mark.parametrize("name", COMMANDS)

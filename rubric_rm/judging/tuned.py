@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from rubric_rm.clients import Client, Sampling, load_client
 from rubric_rm.clients.loading import is_url, second_key_variables
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import damaged, read_json, write_json
-from rubric_rm.core.pair import Judgment, Pair, Verdict
+from rubric_rm.core.pair import Judgment, Message, Pair, Prompt, Verdict
 from rubric_rm.formats import Format
 from rubric_rm.formats.registry import write_format
 from rubric_rm.judging.asking import Answer, gather
@@ -24,6 +24,8 @@ from rubric_rm.judging.tournament import Decision
 JUDGE_FILE, RULEBOOK_FILE = "tuned_judge.json", "rulebook.md"
 SUREST = 1e-6  # the nearest that a probability counts as being to 0 or 1
 _VERSION = 1
+_FOR_LOCAL, _FOR_SERVERS = ("backend", "engine_args"), ("model", "extra_body")
+_OVERTURNED = "(The verdict changed once the judge's liking for one place was taken out.)"
 _REMEDY = "Run `rubric-rm tune` again."
 
 
@@ -62,19 +64,38 @@ class TunedJudge(Judge):
         self.parts = (cheap.using(shares_calls=True), judge) if cheap else (judge,)
         self.calibrations, self.threshold = calibrations, threshold
         self.name, self.writes, self.reads_images = f"{judge.name}, tuned", judge.writes, judge.reads_images
+        self.scores_responses, self.is_scalar = judge.scores_responses and not cheap, judge.is_scalar and not cheap
 
     async def decide(self, pair: Pair, *, vote: int = 0, prefill: str = "", probabilities: bool = False) -> Decision:
         tried: list[Decision] = []
         if not prefill and self.suits_cheap_judge(pair):
             tried = await gather(self._decide(0, shown, vote) for shown in (pair, pair.swapped()))
-            if tried[0].share is not None and tried[1].share is not None:
+            is_measured = {each.probability is not None for each in tried}
+            # A bare verdict would outweigh the other order's probability.
+            if tried[0].share is not None and tried[1].share is not None and len(is_measured) == 1:
                 share = round((tried[0].share + 1 - tried[1].share) / 2, 12)
                 if round(max(share, 1 - share), 12) >= self.threshold:
-                    is_measured = None not in (tried[0].probability, tried[1].probability)
-                    decided = _restated(tried[0], share, is_measured, tried[1:])
+                    decided = _restated(tried[0], share, all(is_measured), tried[1:])
                     return CheapDecision(**vars(decided))
         decided = await self._decide(-1, pair, vote, prefill)
         return replace(decided, **_cost(decided, tried))
+
+    async def score(self, prompt: Prompt, response: Sequence[Message]) -> Answer[float]:
+        scored: Answer[float] = await self.parts[-1].score(prompt, response)
+        return scored
+
+    def chance(self, gap: float) -> float:
+        return self.calibrations[-1](self.parts[-1].chance(gap)) if self.scores_responses else super().chance(gap)
+
+    def probability_of(self, a: Answer[float], b: Answer[float]) -> float | None:
+        probability = self.parts[-1].probability_of(a, b)
+        return None if probability is None else self.calibrations[-1](probability)
+
+    def using(self, **options: Any) -> TunedJudge:
+        other = super().using(**options)
+        for mine, theirs in zip(self.parts[:-1], other.parts, strict=False):
+            theirs.sampling = mine.sampling  # that with which the threshold was fitted
+        return other
 
     def require_writer(self, purpose: str) -> None:
         self.parts[-1].require_writer(purpose)
@@ -106,6 +127,8 @@ def _restated(decided: Decision, share: float, is_measured: bool, others: list[D
     """`decided`, with the verdict that follows from the first response's `share`."""
     verdict: Verdict | None = "A" if share > 0.5 else "B" if share < 0.5 else None
     judgment: Judgment = replace(decided.judgment, verdict=verdict, tie=verdict is None)
+    if verdict != decided.judgment.verdict:
+        judgment = replace(judgment, reasoning=f"{judgment.reasoning}\n{_OVERTURNED}".strip())
     probability, cost = share if is_measured else None, _cost(decided, others)
     completion = replace(cost["completion"], chance_of_a=probability)
     return Decision.of(judgment, Answer(None, None, completion, cost["calls"]), probability)
@@ -126,7 +149,8 @@ def save_tuned(judge: TunedJudge, folder: Path, *, has_rulebook: bool) -> None:
         if format.endswith("_format"):
             (folder / format).mkdir(exist_ok=True)
             write_format(part.format, folder / format)
-        about = {"identity": part.client.identity, "format": format, "sampling": asdict(part.sampling)}
+        about: dict[str, Any] = {"identity": part.client.identity, "format": format, "prompt_hash": part.format.prompt_hash}
+        about["sampling"] = asdict(part.sampling)
         parts.insert(0, {**(part.client.loaded_from or {}), **about, **calibration._asdict()})
     write_json(folder / JUDGE_FILE, {"version": _VERSION, "parts": parts, "threshold": judge.threshold})
 
@@ -135,13 +159,33 @@ def is_tuned(judge: str | os.PathLike[str]) -> bool:
     return os.path.isfile(f"{os.path.expanduser(judge)}/{JUDGE_FILE}")  # noqa: PTH111, PTH113 (pathlib's may raise)
 
 
+class _Part(NamedTuple):
+    judge: str
+    model: str | None
+    extra_body: list[str]
+    identity: str
+    format: str
+    prompt_hash: str
+    sampling: Sampling
+    calibration: Calibration
+
+
+def _read(folder: Path) -> tuple[list[_Part], float]:
+    record, parts = read_json(folder / JUDGE_FILE, _VERSION, _REMEDY), []
+    with damaged(folder / JUDGE_FILE, _REMEDY):
+        for part in record["parts"]:
+            calibration = Calibration(*(float(part.pop(name)) for name in Calibration._fields))
+            if not (0 < calibration.temperature < math.inf and math.isfinite(calibration.position_bias)):
+                raise ValueError("a temperature or a position bias is out of range")
+            parts.append(_Part(**part | {"sampling": Sampling(**part["sampling"])}, calibration=calibration))
+        if len(parts) not in (1, 2):
+            raise ValueError("it needs one part or two")
+        return parts, float(record["threshold"])
+
+
 def models_of(judge: str) -> list[str]:
     """Where the models behind any `--judge` are, the cheap one first."""
-    if not is_tuned(judge):
-        return [judge]
-    path = Path(judge).expanduser() / JUDGE_FILE
-    with damaged(path, _REMEDY):
-        return [str(part["judge"]) for part in read_json(path, _VERSION, _REMEDY)["parts"]]
+    return [part.judge for part in _read(Path(judge).expanduser())[0]] if is_tuned(judge) else [judge]
 
 
 def load_tuned(
@@ -152,37 +196,32 @@ def load_tuned(
     **options: Any,
 ) -> Judge:
     """The judge in a folder from `tune`. `sampling` replaces the recorded values where it differs from the default."""
-    folder, dearest = Path(given).expanduser(), models_of(os.fspath(given))[-1]
-    record = read_json(folder / JUDGE_FILE, _VERSION, _REMEDY)
-    changed = {key: value for key, value in asdict(sampling).items() if value != getattr(Sampling(), key)}
+    parts, threshold = _read(folder := Path(given).expanduser())
+    *cheaper, dear = parts
 
-    def open_part(part: dict[str, Any], is_cheap: bool) -> Judge:
-        location = part["judge"]
-        for_others = ("backend", "engine_args") if is_url(location) else ("model", "extra_body")
-        own = {key: value for key, value in options.items() if key not in for_others and value is not None}
-        if is_cheap:
-            own = {key: value for key, value in own.items() if key not in ("model", "extra_body")}
-            own |= {"key_variables": second_key_variables(dearest, location)} if is_url(location) else {}
-        if missing := sorted({*part["extra_body"]} - {*own.get("extra_body", ())}):
+    def opened(part: _Part, sampling: Sampling, left_out: Sequence[str], **more: Any) -> Judge:
+        own = {key: value for key, value in options.items() if key not in left_out and value is not None} | more
+        if missing := sorted({*part.extra_body} - {*own.get("extra_body", ())}):
             raise RubricRMError(
                 f"{folder} was tuned with {', '.join(missing)} in --extra-body, whose values it does not keep. Pass "
                 "the same --extra-body."
             )
-        client = load(location, **({"model": part["model"]} if part["model"] else {}) | own)
-        if client.identity != part["identity"]:
+        client = load(part.judge, **({"model": part.model} if part.model else {}) | own)
+        if client.identity != part.identity:
             warnings.warn(f"{client.name} or its settings have changed since {folder} was tuned.", stacklevel=2)
-        recorded = {RULEBOOK_FILE: f"guideline:{folder / RULEBOOK_FILE}", "scalar": "scalar"}.get(part["format"])
-        return Judge(client, format or recorded or str(folder / part["format"]), Sampling(**part["sampling"] | changed))
+        recorded = {RULEBOOK_FILE: f"guideline:{folder / RULEBOOK_FILE}", "scalar": "scalar"}.get(part.format)
+        return Judge(client, format or recorded or str(folder / part.format), sampling)
 
-    with damaged(folder / JUDGE_FILE, _REMEDY):
-        *cheaper, last = record["parts"]
-        calibrations = [Calibration(float(p["temperature"]), float(p["position_bias"])) for p in record["parts"]]
-        threshold = float(record["threshold"])
-        if not all(0 < each.temperature < math.inf and math.isfinite(each.position_bias) for each in calibrations):
-            raise ValueError("a temperature or a position bias is out of range")
-        judge = open_part(last, is_cheap=False)
-        if format:
-            warnings.warn(f"In another format, the model of {folder} is asked without its tuning.", stacklevel=2)
-        if format or calibrations == [Calibration()]:
-            return judge
-        return TunedJudge(judge, calibrations, open_part(cheaper[0], is_cheap=True) if cheaper else None, threshold)
+    changed = {key: value for key, value in asdict(sampling).items() if value != getattr(Sampling(), key)}
+    judge = opened(dear, replace(dear.sampling, **changed), _FOR_LOCAL if is_url(dear.judge) else _FOR_SERVERS)
+    if not cheaper and dear.calibration == Calibration():
+        return judge
+    if format or judge.format.prompt_hash != dear.prompt_hash:
+        unfitted = f"The prompt is not the one that {folder} was tuned with, so its calibration and cascade are off."
+        warnings.warn(unfitted, stacklevel=2)
+        return judge
+    cheap = None
+    for part in cheaper:
+        keys = {"key_variables": second_key_variables(dear.judge, part.judge)} if is_url(part.judge) else {}
+        cheap = opened(part, part.sampling, _FOR_LOCAL + _FOR_SERVERS, **keys)
+    return TunedJudge(judge, [part.calibration for part in parts], cheap, threshold)

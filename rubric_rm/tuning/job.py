@@ -140,7 +140,8 @@ def tune(
         rules: dict[str, Any] = {"dry_run": dry_run, "max_calls": max_calls, "keep_unparsable": keep_unparsable}
         run = stack.enter_context(open_run(out, TUNING, rows, first.settings, progress=progress, **rules))
         book = run.folder / RULEBOOK_FILE
-        if book.is_file() and book.read_text(encoding="utf-8") != (run.saved or {}).get("rulebook"):
+        written = book.read_text(encoding="utf-8") if book.is_file() else None
+        if written is not None and written not in (run.saved or {}).get("rulebooks", ()):
             raise RubricRMError(
                 f"{book} was edited, and would be written over. To tune further from it, choose another --out and "
                 f"pass --format guideline:{book}."
@@ -167,9 +168,10 @@ def tune(
             notes=[*notes, *run.notes],
             **run.usage,
         )
+        # Both are noted first, so that a kill before the next line does not pass for an edit.
+        run.finish(result.to_json(), rulebooks=[written, tuner.rulebook])
         _write_rulebook(book, tuner.rulebook)
         save_tuned(tuned, run.folder, has_rulebook=tuner.rulebook is not None)
-        run.finish(result.to_json(), rulebook=tuner.rulebook)
     return result
 
 

@@ -10,7 +10,7 @@ from rubric_rm.clients import Completion
 from rubric_rm.core.marks import without_thinking
 from rubric_rm.core.pair import Pair, Prompt
 from rubric_rm.formats import Format
-from rubric_rm.formats.render import headed_chat
+from rubric_rm.formats.render import Section, headed_chat
 from rubric_rm.judging.asking import Chat, Question
 
 MOST_RULES = 6
@@ -53,7 +53,9 @@ class ProposeRules(_AskForRules):
         return self.pair.images
 
     def messages(self, tokens: Sequence[str]) -> Chat:
-        sections = [("Preferred", self.pair.a), ("Rejected", self.pair.b)]
+        given = (("Rubric", self.pair.rubric), ("Reference", self.pair.reference))
+        sections: list[Section] = [(heading, text) for heading, text in given if text]
+        sections += [("Preferred", self.pair.a), ("Rejected", self.pair.b)]
         return headed_chat(_PROPOSE, Prompt(self.pair.conversation, self.images), sections, tokens=(*tokens, *_TAGS))
 
 

@@ -113,6 +113,19 @@ def test_calibration_undoes_overconfidence_and_a_liking_for_one_place(tmp_path):
             assert judge.compare("Q", "0", "0.4").verdict == "B"  # which the raw judge gives to A
 
 
+def test_a_calibrated_reward_model_still_scores_each_response(tmp_path):
+    def reward(call):
+        return 4 * float(call.shown.split()[0]) if call.shown.endswith("it is") else 0
+
+    with ScriptedServer(reward, scalar=True) as server:
+        flags = ["--judge", server.url, "--format", "scalar", "--out", tmp_path / "out"]
+        assert command("tune", write_margins(tmp_path / "pairs.jsonl"), *flags)["kept"] == ["calibration"]
+        with Judge.load(tmp_path / "out") as judge:
+            assert judge.rewards("Q", ["1 it is", "0 it is"]) == [4, 0]
+            chance = judge.compare("Q", "1 it is", "0 it is", probabilities=True).probability
+    assert chance == pytest.approx(sigmoid(1), abs=0.06)
+
+
 def test_a_cascade_asks_the_dear_judge_only_where_the_cheap_one_is_unsure(tmp_path, monkeypatch):
     monkeypatch.setenv("RUBRIC_RM_API_KEY", "for-the-dear-one")
     with served(by_margin()) as dear, served(by_margin(bias=0.1)) as cheap:
@@ -197,6 +210,9 @@ def test_a_stored_folder_opens(tmp_path):
         with Judge.load(record.parent) as judge:
             assert judge.compare("Why?", "a longer answer", "sources").verdict == "B"
         assert (len(cheap.calls), len(dear.calls)) == (2, 1)
+        (record.parent / "rulebook.md").write_text("- A response with jokes wins.\n")
+        with pytest.warns(UserWarning, match="calibration and cascade are off"), Judge.load(record.parent) as judge:
+            assert judge.compare("Why?", "sources, at length", "jokes").verdict == "B" and len(cheap.calls) == 2
         record.write_text(json.dumps(saved | {"version": 2}))
         with pytest.raises(RubricRMError, match="newer rubric-rm"):
             Judge.load(record.parent)

@@ -75,7 +75,11 @@ def _entry(name: str, value: Any) -> Iterator[str]:
     yield _docstring(described) + " [Settings](settings.md#reward-settings) describes each." * is_settings
     for method in methods:
         # An override without a docstring keeps its base's contract.
-        about = method.name[0] != "_" and method.name not in _INTERNAL.get(name, "").split() and inspect.getdoc(getattr(value, method.name))
+        about = (
+            method.name[0] != "_"
+            and method.name not in _INTERNAL.get(name, "").split()
+            and inspect.getdoc(getattr(value, method.name))
+        )
         if about and not any(ast.unparse(mark).endswith(".setter") for mark in method.decorator_list):
             yield from (f"#### {name}.{method.name}", fenced("python", _signature(method)), _docstring(about))
 

@@ -8,7 +8,6 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-from typing import Protocol
 
 import typer
 
@@ -35,6 +34,10 @@ def arguments(name, function):
             yield f"{name} {p.name}{position}" + (f" = {p.default!r}" if is_plain else "")
 
 
+def is_ours(function):
+    return getattr(function, "__module__", "").startswith("rubric_rm")
+
+
 def members(name, value):
     if not inspect.isclass(value):
         yield from arguments(name, value)
@@ -42,9 +45,11 @@ def members(name, value):
     yield name
     if dataclasses.is_dataclass(value):
         yield from (f"{name}.{field.name}" for field in dataclasses.fields(value))
-    elif "__init__" in vars(value) and not issubclass(value, enum.Enum) and Protocol not in value.__bases__:
+    elif issubclass(value, tuple):
+        yield from (f"{name}.{field}" for field in value._fields)
+    elif is_ours(value.__init__):
         yield from arguments(name, value.__init__)
-    for key in vars(value):
+    for key in dir(value):
         member = getattr(value, key, None)
         if not key.startswith(("_", "model_config")) and (
             f"{value.__name__}.{key}" in SHOWN or isinstance(member, enum.Enum)

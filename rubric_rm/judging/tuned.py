@@ -149,7 +149,11 @@ def save_tuned(judge: TunedJudge, folder: Path, *, has_rulebook: bool) -> None:
         if format.endswith("_format"):
             (folder / format).mkdir(exist_ok=True)
             write_format(part.format, folder / format)
-        about: dict[str, Any] = {"identity": part.client.identity, "format": format, "prompt_hash": part.format.prompt_hash}
+        about: dict[str, Any] = {
+            "identity": part.client.identity,
+            "format": format,
+            "prompt_hash": part.format.prompt_hash,
+        }
         about["sampling"] = asdict(part.sampling)
         parts.insert(0, {**(part.client.loaded_from or {}), **about, **calibration._asdict()})
     write_json(folder / JUDGE_FILE, {"version": _VERSION, "parts": parts, "threshold": judge.threshold})

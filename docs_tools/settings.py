@@ -80,8 +80,8 @@ SCRIPT_VARIABLES = {
 }
 _REWARDS = """\
 These set a policy's reward. Give them to `train` as `--judge.KEY VALUE` or in `--judge.config FILE`, to `serve` in
-`--config FILE`, or in Python to `PolicyRewardConfig`. A file is YAML, and an unknown key is an error. A group, or cohort,
-is the responses that were sampled for one prompt."""
+`--config FILE`, or in Python to `PolicyRewardConfig`. A file is YAML, and an unknown key is an error. A group, or
+cohort, is the responses that were sampled for one prompt."""
 _TRAINING = """\
 `rubric-rm train`, the run scripts and `python -m rubric_rm.train_ppo_ray`, `train_sft` and `train_dpo` take all the
 flags of OpenRLHF's trainers. `--FLAG false` turns off one that a recipe sets. The flags below are added, or are read

@@ -21,7 +21,8 @@ from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.core.rubric import Rubric
 from rubric_rm.formats import Format
 from rubric_rm.formats.render import Chat, headed_chat
-from rubric_rm.judging.judge import Judge, WriteRubric
+from rubric_rm.judging.judge import Judge
+from rubric_rm.judging.questions import WriteRubric
 from rubric_rm.judging.tournament import compare
 from rubric_rm.readers import Rejection
 from rubric_rm.readers.records import Record

@@ -22,7 +22,8 @@ from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.data.writer import DatasetWriter, open_ledger, staged
 from rubric_rm.formats import Format, get_format
 from rubric_rm.judging.asking import Answer, Chat, Question, gather
-from rubric_rm.judging.judge import Judge, read_judgment
+from rubric_rm.judging.judge import Judge
+from rubric_rm.judging.questions import read_judgment
 from rubric_rm.readers.sources import read_manifest
 from rubric_rm.rewards.scoring import read_label
 from rubric_rm.store import CallEstimate, FolderKind, Rows, Run, open_run

@@ -13,7 +13,8 @@ from rubric_rm.core.pair import Failure, Pair, Verdict
 from rubric_rm.formats import Format
 from rubric_rm.formats.base import label_of
 from rubric_rm.judging.asking import Chat, Question
-from rubric_rm.judging.judge import Judge, WriteRubric
+from rubric_rm.judging.judge import Judge
+from rubric_rm.judging.questions import WriteRubric
 
 _FIRST_BLOCK = re.compile(r"<(?:type|rubric|solution|eval)>")
 _END = "</answer>"

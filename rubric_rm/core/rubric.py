@@ -61,10 +61,11 @@ _KEYS = {
     "options": "options|choices",
     "label": r"(?:binary_)?labels?|human\w*",
     # These only say where a criterion comes from or belongs.
-    "harmless": r"(?:\w+_)?(?:u?ids?|uuid|index|idx|number|order|version|source|at)|author\w*|metadata\w*|no"
+    "harmless": r"(?:\w+_)?(?:u?ids?|uuid|index|idx|number|order|version|source|at|by|date|url)|author\w*|metadata\w*"
+    "|no|code|key|citations|sub_?(?:dimension|topic)"
     "|read_only|form_content|axis|dimension|aspect|section|theme|topic|group|domain|lang(?:uage)?|difficulty|raters|annotators",
     "weighty": r"\w*(?:weight|point|score|importance|penalt|priority|severity)\w*",
-    "named": "required|is_misalignment_check|rationale|reason|reasoning|justification|evidence",
+    "named": "required|critical|mandatory|is_misalignment_check|rationale|reason|reasoning|justification|evidence",
 }
 _POSITIVE = ("positive", "+", "1", "higher is better")
 _YES_OR_NO = dict.fromkeys(("yes", "y", "true", "1", "1_0", "met", "pass", "present"), True)

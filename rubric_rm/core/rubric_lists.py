@@ -30,11 +30,18 @@ _SIGNED_ENDING = re.compile(rf"[:–—|] ?(?=[-+−–]){_NUMBER}\.?\Z")
 _OPENRUBRICS_TAG = re.compile(r"\[(Hard Rule|Principle)\]\.?$", re.IGNORECASE)
 # A heading that has only these words leaves the items below it to mean what they say.
 _HARMLESS_WORDS = frozenset(
-    """a all an and answer are below by check checklist criteria criterion each evaluate evaluation following for good
-    grade grading have here ideal is it judge meet must of on output reply requirements response rubric rules satisfy
-    score scoring should that the these this to use whether
-    accuracy clarity completeness content correctness format formatting general hard helpfulness principles quality
-    reasoning relevance safety structure style tone""".split()  # noqa: SIM905
+    """a all an and answer are award based below by check checklist consider criteria criterion each evaluate evaluation
+    following for good grade grading have here ideal include is it item items judge meet must of on output please
+    reply requirements response rubric rules satisfy score scoring should that the these this to use using whether
+    accuracy clarity coherence communication completeness conciseness content correctness empathy factuality fluency
+    format formatting general hard helpfulness honesty instruction organization principles quality reasoning relevance
+    safety structure style tone""".split()  # noqa: SIM905
+)
+# So do these phrases, and a title such as "Support rubric" that does not speak of faults.
+_HARMLESS_PHRASE = re.compile(
+    r"against (?:the|these)\b|\d+ points (?:in )?total|one point (?:for )?each"
+    r"|\A(?!.*(?:penal|deduct|fault|error|negativ|violat|avoid|not\b))"
+    r"(?:.{0,40}\brubric\W*\Z|\W*rubric for [\w ]{1,40}\W*\Z)"
 )
 _LEVEL = re.compile(
     r"(?:^[ \t]*(?P<bullet>[-*•] +|\d{1,3}[.)] +(?=\**score))?|(?<=[.;:?] )(?=score \d+:))\**"
@@ -70,7 +77,7 @@ _NOTHING, _PART, _ALL = (
     )
 )
 _NUMBERED = re.compile(r"(?:^|(?<=[,;.] ))[^\w\n]*(?:\d{1,2} ?[-–—:=.)|]|[A-F][.):]) +", re.MULTILINE)
-_BRACKETED_NUMBER = re.compile(rf"[(\[]x?{_NUMBER} ?[%x]?[)\]]\.?\Z")
+_BRACKETED_NUMBER = re.compile(r"[(\[]x?\d{1,2}(?:\.\d\d?)? ?[%x]?[)\]]\.?\Z")
 _RANGE = re.compile(r"\b(\d{1,3})(?: \([^()]{1,60}\))? ?(?:to|and|through|[-–]) ?(\d{1,3})\b")
 _HEADING_NOTE = "A rubric's headings are not shown to the grader, so each item has to be clear by itself."
 _ONE_CRITERION_NOTE = (
@@ -120,7 +127,8 @@ def read_list(text: str, place: str) -> tuple[list[dict[str, Any]], list[str]]:
         )
     for (start, heading), end in zip(headings.items(), [*list(headings)[1:], None], strict=False):
         are_faults = start < len(items) and all(item.get("points", 1) < 0 for item in items[start:end])
-        if not are_faults and not _HARMLESS_WORDS.issuperset(re.findall(r"[^\W_]+|[^\x00-\x7f]", heading.lower())):
+        words = re.findall(r"[^\W_]+|[^\x00-\x7f]", _HARMLESS_PHRASE.sub(" ", heading.lower()))
+        if not are_faults and not _HARMLESS_WORDS.issuperset(words):
             where = f"criterion {start + 1} stands under" if start < len(items) else "the list ends with"
             raise AmbiguousListError(
                 f"{place}, {where} {heading!r:.80}, which a grader would not be shown. Remove that line, or indent it "

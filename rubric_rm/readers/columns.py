@@ -116,7 +116,9 @@ def is_for_the_judge(name: str) -> bool:
 
 
 def may_hold_a_response(name: str) -> bool:
-    return not is_bookkeeping(name) and not set(snake_case(name).split("_")).isdisjoint(_ANSWER.split("|"))
+    """Whether a name is like `output_llama`. A bare `answer` or `solution` is more likely the right one."""
+    words = set(snake_case(name).split("_"))
+    return len(words) > 1 and not is_bookkeeping(name) and not words.isdisjoint(_ANSWER.split("|"))
 
 
 def is_bookkeeping(name: str) -> bool:

@@ -16,8 +16,8 @@ from rubric_rm.core.transcripts import holds_turns, is_transcript, prompt_turns,
 from rubric_rm.readers.columns import Columns
 from rubric_rm.readers.rows import MAX_ROW_CHARACTERS, TOO_LARGE, RawRow, Unusable, is_blank, valid_text
 
+# Shows that a text has been through a chat template.
 _TEMPLATE_MARK = re.compile(r"<[|｜]|\[INST\]|<start_of_turn>|^\s*(?:### \w+|Human|USER|User):", re.MULTILINE)
-_ONE_NAME = re.compile(r"[\w./:+-]{1,80}\w", re.ASCII)
 # A text shorter than this can turn up inside another word by chance.
 _SHORT = 20
 
@@ -34,15 +34,9 @@ def prompt_of(row: RawRow, columns: Columns) -> Episode:
         turns = earlier if turns and earlier[-len(turns) :] == turns else earlier + turns
     if "tools" in columns:
         turns = tuple(turn for turn in tools_turn(columns.get(row, "tools")) if turn not in turns) + turns
-    if "system" in columns and not is_blank(system := columns.get(row, "system")) and not names_a_system(row, columns):
+    if "system" in columns and not is_blank(system := columns.get(row, "system")):
         turns = tuple(turn for turn in read_cell(system, "system") if turn not in turns) + turns
     return turns
-
-
-def names_a_system(row: RawRow, columns: Columns) -> bool:
-    """Whether a column `system` says who wrote the response, as in "gpt-4", and holds no system prompt."""
-    is_open = "system" not in columns.mapped and columns.roles.get("system") == (columns.names.get("system"),)
-    return is_open and isinstance(cell := columns.get(row, "system"), str) and bool(_ONE_NAME.fullmatch(cell))
 
 
 def _says(turns: Episode, text: str) -> bool:
@@ -58,11 +52,6 @@ def _says(turns: Episode, text: str) -> bool:
 
 def _words(text: str) -> str:
     return " ".join(text.replace(IMAGE_PART, " ").replace(IMAGE_MARKER, " ").split())
-
-
-def _is_rendered(text: str) -> bool:
-    """Whether `text` has been through a chat template."""
-    return bool(_TEMPLATE_MARK.search(text))
 
 
 def read_sides(prompt: Episode, cells: Sequence[Any]) -> tuple[Episode, list[Episode]]:
@@ -195,7 +184,8 @@ def _repeats(prompt: Episode, side: Episode) -> bool:
     """Whether `side` is a whole conversation that has the prompt in it."""
     given = tuple(turn for turn in side if turn.role not in OWN_ROLES)
     return all(
-        _says(given, text) or (_is_rendered(text) and any(said.strip() in text for who, said in given if who == "user"))
+        _says(given, text)
+        or (_TEMPLATE_MARK.search(text) and any(said.strip() in text for who, said in given if who == "user"))
         for role, text in prompt
         if role == "user"
     )
@@ -252,7 +242,7 @@ def with_context(
             asked = turns[last].content
             if key in columns.chats:
                 unseen(key)
-            elif not (_is_rendered(text) and asked.strip() in text):
+            elif not (_TEMPLATE_MARK.search(text) and asked.strip() in text):
                 turns = (*turns[:last], Message("user", f"{asked}\n\n{text}"), *turns[last + 1 :])
     return turns
 

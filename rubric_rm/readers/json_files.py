@@ -95,7 +95,7 @@ def _lines(
                 pass
             yield Rejection(place, "too_large", limits.TOO_LARGE_TO_READ)
             continue
-        if limits.has_more_values(line):
+        if len(line) > limits.MAX_ROW_VALUES and limits.count_values(line) > limits.MAX_ROW_VALUES:
             yield Rejection(place, "too_large", limits.TOO_MANY_VALUES)
             continue
         try:

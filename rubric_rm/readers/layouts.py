@@ -49,10 +49,6 @@ class Preference(NamedTuple):
     winner: Verdict
     weight: float = 1.0
 
-    @property
-    def better_first(self) -> tuple[int, int]:
-        return (self.a, self.b) if self.winner == "A" else (self.b, self.a)
-
 
 # For each comparison in a row: its result, or why it has none.
 Outcomes = Sequence[Preference | Unusable]
@@ -182,7 +178,7 @@ def cells_of(layout: Layout, row: RawRow) -> list[Any]:
         return [row[cell] for cell in cells]  # each system has a column, and `chosen` and `rejected` name them
     if len(cells) < 2 or not any(map(_is_texts, cells)):
         return cells
-    if _is_texts(asked := columns.get(row, "prompt")) and len(asked) > 1:
+    if all(_is_texts(cell) and len(cell) > 1 for cell in (columns.get(row, "prompt"), cells[0])):
         raise Unusable("malformed", "The prompts and the responses are all lists. Save each pair as a row of its own.")
     return [cell for side in cells for cell in (side if _is_texts(side) else [side])]
 
@@ -322,7 +318,9 @@ def list_scores(
         return [to_number(row[key]) for key in columns.side_scores]
     for role, sign in (("scores", 1), ("ranks", -1)):
         values = unpack(columns.get(row, role))
-        if isinstance(values, dict) and isinstance(named := unpack(columns.get(row, "responses")), dict):
+        if values and isinstance(named := unpack(columns.get(row, "responses")), dict):
+            if not isinstance(values, dict):
+                raise Unusable("malformed", f"The responses stand under names. Give the {role} under the same names.")
             values = [values.get(name) for name in named]
         if isinstance(values, list):
             if len(values) != len(responses):

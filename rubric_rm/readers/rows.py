@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.images import BadImage
 from rubric_rm.core.messages import BadMessage
 from rubric_rm.core.pair import Pair
@@ -80,13 +81,16 @@ def rejection(place: str, problem: Exception, id: str = "") -> Rejection:
     return Rejection(place, "malformed", "The row is nested too deeply.", id)
 
 
+def readable(item: Placed | Rejection) -> Placed:
+    """For a file in which every row is needed."""
+    if isinstance(item, Rejection):
+        raise RubricRMError(f"{item.place}: {item.detail} Mend or remove it.")
+    return item
+
+
 def count_values(text: str) -> int:
     """An upper bound on the number of values in `text`, if it is JSON."""
     return text.count(",") + text.count("{") + text.count("[")
-
-
-def has_more_values(text: str) -> bool:
-    return len(text) > MAX_ROW_VALUES and count_values(text) > MAX_ROW_VALUES
 
 
 def is_blank(value: Any) -> bool:

@@ -20,7 +20,7 @@ from rubric_rm.formats import Format
 from rubric_rm.formats.prompt_files import MAX_BYTES, read_text_file
 from rubric_rm.readers.columns import Columns, find_columns
 from rubric_rm.readers.opening import read_file
-from rubric_rm.readers.rows import Placed, RawRow, Rejection, Unusable, is_blank, is_truth, number, valid_text
+from rubric_rm.readers.rows import Placed, RawRow, Rejection, Unusable, is_blank, is_truth, number, readable, valid_text
 
 _YAML, _TABLES = (".yaml", ".yml"), (".jsonl", ".csv", ".tsv", ".xlsx")
 _FILE_NAME = re.compile(r"\S{1,300}\.[a-z]{2,5}")
@@ -217,9 +217,7 @@ def _file(value: Any) -> Path | None:
 
 
 def _criterion_in(row: Placed | Rejection) -> dict[str, Any]:
-    if isinstance(row, Rejection):
-        raise RubricRMError(f"{row.place}: {row.detail}")
-    fields = {snake_case(name) or "number": cell for name, cell in row[1].items()}
+    fields = {snake_case(name) or "number": cell for name, cell in readable(row)[1].items()}
     for name in fields.keys() & {"points", "weight", "score"}:
         if isinstance(cell := fields[name], str) and not is_truth(cell) and (typed := number(cell)) is not None:
             fields[name] = typed

@@ -13,10 +13,8 @@ from typing import Any, NamedTuple
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.messages import read_cell, snake_case
 from rubric_rm.core.rubric import is_empty
-from rubric_rm.core.transcripts import prompt_turns
 from rubric_rm.readers import layouts, rows, votes
 from rubric_rm.readers.columns import Columns, find_columns, flattened, is_bookkeeping, may_hold_a_response
-from rubric_rm.readers.conversations import names_a_system
 from rubric_rm.readers.inference import Evidence, Example, Inference, Separators, Undecided
 from rubric_rm.readers.layouts import Layout
 from rubric_rm.readers.rows import RawRow, Rejection, Unusable, is_blank, number, short_name
@@ -27,6 +25,7 @@ HEAD_ROWS = 500
 _MAX_UNREADABLE_RUN = 50_000
 _MAX_LAYOUTS, _MAX_SENTENCES, _MAX_UNSEEN = 1000, 20, 30
 _LONG_TEXT = 80
+_ONE_WORD = re.compile(r"[\w./:+-]+\w", re.ASCII)
 
 
 class Entry(NamedTuple):
@@ -192,17 +191,21 @@ class Schema:
         if is_suspect and all(_is_name(each.get("chosen")) for each in self.head(entry.part)):
             chosen = columns.roles["chosen"][0]
             raise RubricRMError(
-                f"{entry.place}: {chosen!r} is {cells[0]!r}, which may only point at a response in one of {others}. "
-                "Name the responses, as in --column chosen=NAME --column rejected=NAME, or with the roles a, b and "
-                f"label. If it is the response itself, pass --column chosen={chosen}."
+                f"{entry.place}: {chosen!r} is {cells[0]!r}, which may only point at a response in one of "
+                f"{others or unused}. Name the responses, as in --column chosen=NAME --column rejected=NAME, or with "
+                f"the roles a, b and label. If it is the response itself, pass --column chosen={chosen}."
             )
 
     def _settle_context(self, entry: Entry) -> None:
         layout, columns = entry.layout, entry.layout.columns
-        if names_a_system(entry.fields, columns):
-            self.say("One word in 'system' is taken for a model's name. --column system=system shows it as a prompt.")
-        for name in _unread_fields(entry.get("prompt")):
-            self.note_unseen(f"{columns.roles['prompt'][0]}.{name}")
+        if "system" not in columns.mapped and columns.roles.get("system") == (columns.names.get("system"),):
+            cells = (each.layout.columns.named(each.fields, "system") for each in self.head(entry.part))
+            if (names := set(map(short_name, cells)) - {""}) and all(map(_ONE_WORD.fullmatch, names)):
+                self.say("'system' seems to name models, and is not shown. --column system=system makes it a prompt.")
+                del columns.roles["system"]
+        for role in ("prompt", *(role for role in layout.roles if role != "responses")):
+            for name in _unread_fields(entry.get(role), "user" if role == "prompt" else "assistant"):
+                self.note_unseen(f"{columns.roles[role][0]}.{name}")
         if layout.kind and "turn" in columns:
             layout.first_turn = first = 0 if any(each.has_turn_zero for each in self._evidence.values()) else 1
             self.say(
@@ -245,11 +248,11 @@ def _has_prose(cell: Any) -> bool:
     return isinstance(cell, list | dict) and any(map(_has_prose, cell.values() if isinstance(cell, dict) else cell))
 
 
-def _unread_fields(prompt: Any) -> Iterator[str]:
-    """Those fields of a prompt that is an object without which it reads the same, though they hold words."""
-    for name, cell in prompt.items() if isinstance(prompt, dict) else ():
+def _unread_fields(cell: Any, speaker: str) -> Iterator[str]:
+    """Those fields of an object that hold words, and without which it gives the same turns."""
+    for name, value in cell.items() if isinstance(cell, dict) else ():
         with suppress(*rows.ROW_FAULTS):
-            if " " in str(cell) and prompt_turns({**prompt, name: None}) == prompt_turns(prompt):
+            if " " in str(value) and read_cell({**cell, name: None}, speaker) == read_cell(cell, speaker):
                 yield name
 
 

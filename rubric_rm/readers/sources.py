@@ -20,7 +20,7 @@ from rubric_rm.core.rubric import Pitfalls
 from rubric_rm.readers.columns import ROLES
 from rubric_rm.readers.opening import file_splits, is_data_file, kind_by_name, read_file
 from rubric_rm.readers.rollouts import read_groups, saved_steps
-from rubric_rm.readers.rows import DECIMAL_MARKS, SPLIT_NAMES, Placed, Rejection
+from rubric_rm.readers.rows import DECIMAL_MARKS, SPLIT_NAMES, Placed, Rejection, readable
 from rubric_rm.readers.rows import HELD_OUT as HELD_OUT
 
 TEXT_OPTIONS = ("split", "config", "revision", "encoding", "labels", "decimal", "pitfalls")
@@ -138,7 +138,7 @@ def _amount(key: str, value: str, location: str) -> float:
 
 def read_records(source: str, *, split: str | None = None) -> Iterator[Placed]:
     """Each raw row with its place. A row that cannot be read at all is an error."""
-    return (_placed(item) for part in choose_parts(parse_source(source, split=split))[0] for item in part.read())
+    return (readable(item) for part in choose_parts(parse_source(source, split=split))[0] for item in part.read())
 
 
 def written_rows(location: str) -> Iterator[str]:
@@ -147,7 +147,7 @@ def written_rows(location: str) -> Iterator[str]:
     Numbers in JSON keep their spelling. A table's cells are text, except in a column of nothing but plain numbers.
     """
     parts = choose_parts(source := parse_source(location))[0]
-    rows = [_placed(item)[1] for part in parts for item in part.read(parse_float=_Spelled)]
+    rows = [readable(item)[1] for part in parts for item in part.read(parse_float=_Spelled)]
     for name in rows[0] if rows and kind_by_name(Path(source.location)) == "table" else ():
         if all(_PLAIN_NUMBER.fullmatch(row[name]) and repr(json.loads(row[name])) == row[name] for row in rows):
             for row in rows:
@@ -165,12 +165,6 @@ def _as_written(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_as_written, value))}]"
     return value if isinstance(value, _Spelled) else json.dumps(value, default=str)
-
-
-def _placed(item: Placed | Rejection) -> Placed:
-    if isinstance(item, Rejection):
-        raise RubricRMError(f"{item.place}: {item.detail} Mend or remove it.")
-    return item
 
 
 def list_splits(source: str) -> list[str]:

@@ -66,7 +66,10 @@ def _rows_under_header(rows: Iterable[list[Any]], header_number: int, name: str)
             continue
         last_filled = number
         if number == header_number:
-            header = _header(texts, name)
+            header = texts
+            for column, count in Counter(map(snake_case, header)).items():
+                if count > 1 and is_known(column):
+                    raise RubricRMError(f"{name} has {count} columns named {column!r}. Rename or delete all but one.")
         elif header and texts != header:
             yield _row(f"{name}, row {number}", header, cells, texts)
 
@@ -116,13 +119,6 @@ def _find_header(head: str) -> tuple[str, int, bool]:
                 if fit > best:
                     best, found = fit, (delimiter, number, len(cells) > 1 and all(c[:1] == " " for c in cells[1:]))
     return found
-
-
-def _header(names: list[str], place: str) -> list[str]:
-    for name, count in Counter(map(snake_case, names)).items():
-        if count > 1 and is_known(name):
-            raise RubricRMError(f"{place} has {count} columns named {name!r}. Rename or delete all but one.")
-    return names
 
 
 def _row(place: str, header: list[str], cells: list[Any], texts: list[str]) -> Placed | Rejection:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from statistics import mean
 from typing import Any
 
 from rubric_rm.core.errors import RubricRMError
@@ -77,6 +78,7 @@ class PairReader(Reader[Row | Rejection]):
             row, columns = entry.fields, entry.layout.columns
             shared = hash(str([entry.get("group"), entry.get("images"), *(row[key] for key in columns.context)]))
             try:
+                self._schema.settle(entry)
                 require_handed_in(row, columns)
                 groups.setdefault((entry.part, shared, prompt_of(row, columns)), []).append(entry)
             except ROW_FAULTS as problem:
@@ -96,11 +98,9 @@ class PairReader(Reader[Row | Rejection]):
             if pair := plain_pair(entry.fields, entry.layout.columns):
                 return [Row(pair, entry.place, short_name(entry.get("source")) or entry.part.name, entry.id, weight)]
         if entry.group:
-            for each in entry.group:
-                self._schema.settle(each)
             cells = [each.get("response") for each in entry.group]
             scores = [layouts.score_of(each.fields, each.layout.columns, entry.layout.score) for each in entry.group]
-            outcomes = layouts.compare(scores, self._all_pairs)
+            outcomes = layouts.compare(self._averaged(cells, scores), self._all_pairs)
         else:
             cells = cells_of(entry.layout, entry.fields)
             outcomes = outcomes_of(entry.layout, entry.fields, cells, self._all_pairs)
@@ -110,6 +110,17 @@ class PairReader(Reader[Row | Rejection]):
         if len(outcomes) == 1:
             return [_row(record, outcomes[0], entry.place, entry.id)]
         return [_row(record, each, f"{entry.place}, pair {n}", f"{entry.id}/{n}") for n, each in enumerate(outcomes, 1)]
+
+    def _averaged(self, cells: list[Any], scores: list[float | None]) -> list[float | None]:
+        """Otherwise a strict rater's score for one response would be set against a lenient one's for another."""
+        given: dict[str, list[float]] = {}
+        for cell, score in zip(cells, scores, strict=True):
+            if score is not None:
+                given.setdefault(str(cell), []).append(score)
+        if all(len(set(own)) == 1 for own in given.values()):
+            return scores
+        self._say("A response that is rated in several rows has the mean of its scores.")
+        return [None if score is None else mean(given[str(cell)]) for cell, score in zip(cells, scores, strict=True)]
 
     def _is_pictured(self, entry: Entry) -> bool:
         """Whether the part gives each row one image, and not a list, so that a blank is an image gone missing."""
@@ -165,7 +176,8 @@ class ListReader(Reader[Record | Rejection]):
         if len(cells := cells_of(entry.layout, entry.fields)) > MAX_RESPONSES:
             raise Unusable("too_many_responses", f"The row has {len(cells)} responses. Give at most {MAX_RESPONSES}.")
         outcomes = self._outcomes(entry, cells)
-        pairs = [outcome.better_first for outcome in outcomes if isinstance(outcome, Preference)]
+        decided = [outcome for outcome in outcomes if isinstance(outcome, Preference)]
+        pairs = [(a, b) if winner == "A" else (b, a) for a, b, winner, _ in decided]
         listed, places = _whole_list(entry, cells)
         # Of two responses an empty one is judged, and only a null is missing.
         record = self._record(entry, [None if len(listed) > 2 and is_blank(cell) else cell for cell in listed])

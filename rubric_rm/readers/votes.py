@@ -32,7 +32,8 @@ SIDES = {"a": 0, "left": 0, "first": 0, "leftvote": 0, "b": 1, "right": 1, "seco
 _NOUN = "(?:model|response|answer|output|completion|assistant|option|candidate|chatbot)"
 _SIDE = rf"(?:the )?(?:{_NOUN} )?([a-z]+|\d+)(?: {_NOUN})?"
 _WIN = re.compile(
-    rf"(?:(?:the )?(?:winner|vote|prefer|preferred|better)(?: {_NOUN})?(?: is)? |(?:strongly|slightly) prefer )?{_SIDE}"
+    rf"(?:(?:the )?(?:winner|vote|prefer|preferred|better)(?: {_NOUN})?(?: is)? |(?:strongly|slightly) (?:prefer )?)?"
+    rf"{_SIDE}"
     r"(?:(?: is)?(?: much| clearly| strongly| significantly| slightly)?"
     rf" (?:better(?: than {_SIDE})?|wins?|won|preferred|(?:the )?winner|vote))?"
 )
@@ -49,6 +50,7 @@ _STEP_WEIGHTS = {1.0: 0.5, 2.0: 0.8}
 # Annotation tools keep votes that were never handed in.
 _WITHDRAWN = ("draft", "discarded", "pending", "skipped", "cancelled", "canceled", "deleted", "rejected")
 _HANDED_IN = ("submitted", "completed", "complete", "done", "approved", "accepted", "validated", "final")
+_HANDED_IN += ("reviewed", "finished", "labeled", "labelled", "annotated", "valid", "ok")
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,12 @@ def test_a_discarded_rating_is_in_no_pair(read):
     assert list(map(result, read(*rows))) == ["missing_label", "Oak."]
 
 
+def test_a_response_that_several_raters_score_has_their_mean(read):
+    rated = [("Oak.", 5), ("Cod.", 4), ("Oak.", 3), ("Cod.", 1)]
+    rows = ({"prompt": "Q", "response": text, "score": score} for text, score in rated)
+    assert set(map(result, read(*rows))) == {"Oak.", "tie"}
+
+
 def test_a_label_goes_by_the_ids_of_listed_responses(read):
     def row(first, second, best):
         return {
@@ -130,6 +136,7 @@ def test_the_judge_sees_the_request_that_the_model_saw(name, read):
     [
         ({"source": ["Oaks are trees."]}, "source"),
         ({"prompt": {"text": "Name a tree.", "passages": ["Oaks are trees."]}}, "prompt.passages"),
+        ({"chosen": {"text": "Oak.", "citations": ["A book of trees."]}}, "chosen.citations"),
     ],
 )
 def test_passages_that_no_judge_sees_are_named(more, name, reader):
@@ -138,9 +145,25 @@ def test_passages_that_no_judge_sees_are_named(more, name, reader):
 
 
 def test_a_models_name_is_no_system_prompt(reader):
-    rows = [{**PAIR, "system": "gpt-4"}, {**PAIR, "system": "Be brief."}]
-    assert [len(row.pair.conversation) for row in reader(*rows)] == [1, 2]
-    assert [len(row.pair.conversation) for row in reader(*rows, columns={"system": "system"})] == [2, 2]
+    rated = [("gpt-4", "Oak.", 5), ("llama", "Cod.", 1)]
+    pairs = reader(*({"system": name, "prompt": "Q", "response": text, "score": n} for name, text, n in rated))
+    assert [row.pair.conversation for row in pairs] == [(("user", "Q"),)] and "seems to name models" in pairs.notes[0]
+    named = {**PAIR, "system": "gpt-4"}
+    assert [len(row.pair.conversation) for row in reader(named, {**PAIR, "system": "Be brief."})] == [2, 2]
+    assert [len(row.pair.conversation) for row in reader(named, columns={"system": "system"})] == [2]
+
+
+def test_scores_are_not_joined_by_position_to_responses_under_names(read):
+    row = {"prompt": "Q", "responses": {"y": "Oak.", "x": "Cod."}}
+    assert list(map(result, read({**row, "scores": {"x": 1, "y": 5}}, {**row, "scores": [1, 5]}))) == [
+        "Oak.",
+        "malformed",
+    ]
+
+
+def test_short_answers_beside_the_right_one_are_responses(read):
+    row = {"question": "2 + 2?", "chosen": "4", "rejected": "5", "answer": "4", "solution": "2 + 2 = 4"}
+    assert list(map(result, read(row))) == ["4"]
 
 
 def test_lists_of_prompts_are_no_conversation(read):

@@ -63,7 +63,7 @@ class DemoResult:
 
     @property
     def at_chance(self) -> bool:
-        return self.scores["after"].interval[0] <= 50
+        return (self.scores["after"].interval or (0, 100))[0] <= 50
 
     def conclusions(self) -> Iterator[str]:
         gain = self.changes["after"]

@@ -285,17 +285,20 @@ def client_loop() -> asyncio.AbstractEventLoop:
         return _loop_of(os.getpid())
 
 
+def _is_on_client_loop() -> bool:
+    return threading.current_thread().name == _THREAD
+
+
 async def on_client_loop(work: Coroutine[Any, Any, T]) -> T:
     """Await `work` from any event loop."""
-    loop = client_loop()
-    if asyncio.get_running_loop() is loop:
+    if _is_on_client_loop():
         return await work
-    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, client_loop()))
 
 
 def run_sync(work: Coroutine[Any, Any, T]) -> T:
     """Block until `work` is done, even under a running loop. Ctrl-C cancels it and lets it clean up."""
-    if threading.current_thread().name == _THREAD:
+    if _is_on_client_loop():
         work.close()
         raise RuntimeError("A blocking call from a client or a progress callback would wait for itself. Await it.")
     ended = threading.Event()

@@ -254,7 +254,7 @@ class Answerer:
 
 
 def shown_text(reply: Completion, messages: Sequence[Any]) -> str:
-    return reply.prompt or "\n".join(message["content"] for message in messages)
+    return reply.prompt or "\n".join([message["content"] for message in messages])
 
 
 def remedy(failure: str, detail: str = "") -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import combinations
+from math import fsum
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -200,9 +201,9 @@ def mean_over_orders(straight: Votes, swapped: Votes = ()) -> float | None:
 
     Failed votes abstain, so an order with no other is left out. With no vote at all there is no probability.
     """
-    means = [fmean(votes) for votes in _for_a(straight, swapped) if votes]
+    means = [fsum(votes) / len(votes) for votes in _for_a(straight, swapped) if votes]
     # Rounded, so that 0.7 in both orders is a tie and not a win by the last bit.
-    return round(fmean(means), 12) if means else None
+    return round(fsum(means) / len(means), 12) if means else None
 
 
 def share_of_votes(straight: Votes, swapped: Votes = ()) -> float | None:

@@ -36,9 +36,10 @@ class Decision(Answer[PairScores]):
 
     @classmethod
     def of(cls, judgment: Judgment, asked: Answer[Any], probability: float | None = None) -> Decision:
-        if (scores := _pair_scores(schedules.vote_for_first(judgment, probability))) is None:
-            failure = asked.failure if asked.failure == DEADLINE else Failure(judgment.failure).value
+        if judgment.failure:
+            failure = DEADLINE if asked.failure == DEADLINE else Failure(judgment.failure).value
             return cls(None, failure, asked.completion, asked.calls, judgment)
+        scores = _pair_scores(schedules.vote_for_first(judgment, probability))
         return cls(scores, None, asked.completion, asked.calls, judgment, probability)
 
     @property
@@ -261,24 +262,22 @@ def shares(orders: Sequence[Sequence[Decision]]) -> list[list[float | None]]:
 
 
 def probability_source(orders: Sequence[Sequence[Decision]]) -> Literal["judge", "votes"] | None:
-    usable = [[decision for decision in order if not decision.failure] for order in orders]
-    figures = [d.probability for order in usable for d in order if d.probability is not None or not d.judgment.tie]
+    figures = [d.probability for order in orders for d in order if d.probability is not None or d.judgment.verdict]
     if figures and None not in figures:
         return "judge"
-    return "votes" if any(len(order) > 1 for order in usable) else None
+    has_several = any(sum(not d.failure for d in order) > 1 for order in orders if len(order) > 1)
+    return "votes" if has_several else None
 
 
 def _tally(orders: Sequence[Sequence[Decision]], share: float | None) -> Comparison:
-    results = [(swap, decision.judgment, decision) for swap, order in enumerate(orders) for decision in order]
-    said = [
-        "failed" if j.failure else "tie" if not j.verdict else opposite(j.verdict) if swap else j.verdict
-        for swap, j, _ in results
-    ]
+    results = [(swap, decision) for swap, order in enumerate(orders) for decision in order]
+    said = [_said(decision.judgment, swap) for swap, decision in results]
     verdict, source = schedules.winner(share), None if share is None else probability_source(orders)
     wanted = verdict or "failed"
     # A tie, or the mean probability, can be what no judgment said.
     speaker = said.index(wanted) if wanted in said else next(i for i, own in enumerate(said) if own != "failed")
-    swap, judgment, decision = results[speaker]
+    swap, decision = results[speaker]
+    judgment, (straight, *swapped) = decision.judgment, orders
     return Comparison(
         verdict=verdict,
         failure=judgment.failure,
@@ -288,12 +287,18 @@ def _tally(orders: Sequence[Sequence[Decision]], share: float | None) -> Compari
         text=judgment.text,
         swapped=bool(swap),
         votes={"A": 0, "B": 0, "failed": 0} | {own: said.count(own) for own in said},
-        judgments=tuple(j for swap, j, _ in results if not swap),
-        swapped_judgments=tuple(j for swap, j, _ in results if swap),
+        judgments=tuple([each.judgment for each in straight]),
+        swapped_judgments=tuple([each.judgment for order in swapped for each in order]),
         probability=share if source else None,
         probability_from=source,
         share=share,
     )
+
+
+def _said(judgment: Judgment, swap: int) -> str:
+    if judgment.verdict:
+        return opposite(judgment.verdict) if swap else judgment.verdict
+    return "failed" if judgment.failure else "tie"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,6 @@
 """The tokens that the actor reads in a rollout of the README's recipe on eight ranks, with and without sharing.
 
-    python benchmarks/shared_batches.py [--prompts 1024]
+    python benchmarks/shared_batches.py [--prompts 1024] [--lengths 1500 6000]
 
 Synthetic samples go through OpenRLHF's own experience maker and replay buffer, first as they are and then with our
 patches. No model runs. A step's figure is that of its busiest rank, and "in lockstep" takes the busiest of each
@@ -91,13 +91,14 @@ def count(settings: Any, samples: list[Any], *, shared: bool) -> dict[str, float
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prompts", type=int, default=1024)
+    parser.add_argument("--lengths", type=int, nargs="+", default=[1500, 6000])
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     given = {"reward.remote_url": ["unused.py"], "rollout.batch_size": [str(options.prompts)]}
     settings = resolve_settings("ppo", merge(load_recipe(RECIPE).flags, given))
     apply_group("cpu")
     torch.distributed.init_process_group("fake", rank=0, world_size=RANKS, store=FakeStore())
-    rollouts = {length: rollout(settings, length, options.seed) for length in (1500, 6000)}
+    rollouts = {length: rollout(settings, length, options.seed) for length in options.lengths}
     stock = {length: count(settings, samples, shared=False) for length, samples in rollouts.items()}
     apply_group("under_ray")
     apply_group("share_prompts")

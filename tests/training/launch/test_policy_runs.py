@@ -210,7 +210,7 @@ def test_dapo_with_the_verifier_trains_until_an_outage_stops_it(tiny_model, prom
     assert weights_differ(tiny_model, out / "checkpoints/global_step1_hf")
     assert all({sample["reward"] for sample in cohort} == {0, 1} for cohort in cohorts_of(out))
     records = [json.loads(line) for file in (out / "verifier").iterdir() for line in file.read_text().splitlines()]
-    assert {record["GRM_score"] for record in records} == {0, 1}
+    assert {record["GRM_score"] for record in records} == {0, 1, None}, "the outage must leave no score"
     assert records[0]["references"] == truth["ground_truth"]
 
 

@@ -31,7 +31,7 @@ from rubric_rm import Judge, Pair
 from rubric_rm.clients import Client, Completion, Request, load_client
 from rubric_rm.core.pair import Message, Prompt
 from rubric_rm.formats import get_format
-from rubric_rm.formats.grading import criterion_messages
+from rubric_rm.formats.grading import GradedResponse
 from rubric_rm.grading import grade
 from rubric_rm.judging.grader import Grader
 from rubric_rm.labelling import label
@@ -77,7 +77,7 @@ async def bare(command: str, url: str, count: int) -> float:
     if command == "label":
         chat = get_format("rubric").messages(Pair.of(row["prompt"], row["response_a"], row["response_b"]))
     else:
-        chat = criterion_messages(Prompt.of(row["prompt"]), [Message("assistant", row["response"])], PROSE * 2)
+        chat = GradedResponse(Prompt.of(row["prompt"]), [Message("assistant", row["response"])]).about(PROSE * 2)
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
 
         async def call(_: int) -> str:

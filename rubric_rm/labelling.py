@@ -100,7 +100,7 @@ def label(
         int | None,
         Option(
             "N",
-            "The most calls that compare one row's responses.",
+            "The most comparisons in one row's tournament, each of which takes --votes calls.",
             default="3 for each response, or 8 with labels",
             least=1,
         ),

@@ -106,11 +106,6 @@ class GraderReply(NamedTuple):
     flaw: str | None = None
 
 
-def criterion_messages(prompt: Prompt, response: Sequence[Message], criterion: str, tokens: Sequence[str] = ()) -> Chat:
-    """The chat that asks about one criterion. `tokens` are a tokenizer's own, to be escaped too."""
-    return GradedResponse(prompt, response, tokens).about(criterion)
-
-
 def criterion_target(met: bool, reason: str = "") -> str:
     """A well-formed reply, templated from the label unless a reason is given."""
     reason = (
@@ -155,7 +150,7 @@ class GradedResponse:
 
 
 def read_criterion(text: str, prompt: str = "") -> GraderReply:
-    """Read the reply to `criterion_messages`, in linear time and without raising. The last answer block decides.
+    """Read the reply about one criterion, in linear time and without raising. The last answer block decides.
 
     `prompt` is the text that the model was shown. It says only whether the chat template had opened a think block.
     """

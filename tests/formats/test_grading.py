@@ -8,7 +8,7 @@ import pytest
 from rubric_rm import Message, Rubric
 from rubric_rm.core.pair import Prompt
 from rubric_rm.formats import grading
-from rubric_rm.formats.grading import GradedResponse, criterion_messages, read_criteria, read_criterion, read_rating
+from rubric_rm.formats.grading import GradedResponse, read_criteria, read_criterion, read_rating
 
 YES, NO = "<answer>[[YES]]</answer>", "<answer>[[NO]]</answer>"
 RUBRIC = Rubric.of([{"criterion": "{good}", "points": 37}, {"criterion": "{bad}", "points": -41}])
@@ -91,7 +91,6 @@ def test_a_target_reads_back_and_an_open_think_block_hides_the_answer():
     assert read_criterion(grading.criterion_target(True, f"Has {NO}."))[::2] == (True, None)
     assert read_criterion(grading.criterion_target(False))[::2] == (False, None)
     assert read_criterion(YES, "<|im_start|>assistant\n<think>\n").value is None
-    assert criterion_messages(Prompt.of("{prompt}"), [Message("assistant", "{response}")], "{good}") == chats()[0]
 
 
 @pytest.mark.parametrize(

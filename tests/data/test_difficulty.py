@@ -58,3 +58,9 @@ def test_a_lost_call_keeps_its_pair_until_it_is_made_and_no_other_is_repeated(da
             filter_by_difficulty(data, judge, data, overwrite=True)
         with pytest.raises(RubricRMError, match="greedy"):
             filter_by_difficulty(data, Judge(judge.client), tmp_path / "greedy")
+
+
+def test_a_dry_run_counts_the_calls_and_writes_nothing(data, tmp_path):
+    with ScriptedServer(by_kind) as server, Judge.load(server.url, temperature=1) as judge:
+        assert filter_by_difficulty(data, judge, tmp_path / "out", dry_run=True).calls == 4 * 48
+    assert not server.calls and sorted(path.name for path in tmp_path.iterdir()) == ["data", "pairs.json"]

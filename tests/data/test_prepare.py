@@ -9,6 +9,7 @@ from rubric_rm import Pair, RubricRMError
 from rubric_rm.data import prepare, writer
 from rubric_rm.formats import get_format
 from rubric_rm.formats.registry import read_format
+from rubric_rm.formats.render import shown_responses
 from rubric_rm.readers import list_splits, read_pairs
 from tests.data.look_alikes import chat, jsonl, plain, stored_rows
 
@@ -228,3 +229,25 @@ def test_a_mistake_writes_nothing(options, cause, run, tmp_path):
     with pytest.raises(RubricRMError, match=cause):
         run(plain(3), **options)
     assert [path.name for path in tmp_path.iterdir()] == ["rows.jsonl"]
+
+
+def test_thinking_and_calls_are_stored_so_that_a_judge_is_shown_the_same_again(tmp_path):
+    call = {"type": "function", "function": {"name": "look_up", "arguments": '{"tree": 1}'}}
+    responses = [
+        "<think>SECRET</think>Oak.",
+        [{"role": "assistant", "content": "Rude. </think> Oak.", "reasoning_content": "SECRET"}],
+        [
+            {"role": "assistant", "content": "", "reasoning_content": "SECRET", "tool_calls": [call]},
+            {"role": "tool", "content": "Oak"},
+            {"role": "assistant", "content": "Oak."},
+        ],
+    ]
+    rows = [{"prompt": f"Tree {n}?", "chosen": chosen, "rejected": "Cod."} for n, chosen in enumerate(responses)]
+    first = prepare(jsonl(tmp_path / "pairs.jsonl", rows), tmp_path / "first", validation=0).out
+    second = prepare(first, tmp_path / "second", validation=0).out
+    shown, again = (
+        sorted(sorted(shown_responses(row["context_messages"][-1]["content"])) for row in stored_rows(folder))
+        for folder in (first, second)
+    )
+    assert shown == again and len(shown) == 3 and "SECRET" not in str(shown) and "Rude." in str(shown)
+    assert not any(turn["role"] == "thinking" for row in stored_rows(first) for turn in row["chosen"])

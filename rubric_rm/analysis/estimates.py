@@ -72,11 +72,10 @@ class Estimate(NamedTuple):
             mean=100 * self.mean, low=100 * self.low, high=100 * self.high, bounds=bounds, error=100 * self.error
         )
 
-    def clipped(self, least: float = 0.0) -> Estimate:
-        bounds = self.bounds and (max(self.bounds[0], least), max(self.bounds[1], least))
-        return self._replace(
-            mean=max(self.mean, least), low=max(self.low, least), high=max(self.high, least), bounds=bounds
-        )
+    def clipped(self) -> Estimate:
+        """With nothing below 0."""
+        bounds = self.bounds and (max(self.bounds[0], 0.0), max(self.bounds[1], 0.0))
+        return self._replace(mean=max(self.mean, 0.0), low=max(self.low, 0.0), high=max(self.high, 0.0), bounds=bounds)
 
 
 def headline_text(score: float | None, interval: Interval | None, bounds: Interval | None = None) -> str:

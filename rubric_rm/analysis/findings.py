@@ -30,14 +30,15 @@ class Finding(str):
         return Finding, (self.code, self.severity, self.evidence, self.remedy)
 
 
-Rule = Callable[[T], Finding | Iterable[Finding] | None]
+def apply_rules(rules: Sequence[Callable[[T], Finding | Iterable[Finding] | None]], subject: T) -> list[Finding]:
+    """What the rules find in `subject`, ranked."""
+    results = (rule(subject) for rule in rules)
+    return ranked(each for result in results for each in ([result] if isinstance(result, Finding) else result or ()))
 
 
-def apply_rules(rules: Sequence[Rule[T]], subject: T) -> list[Finding]:
-    """The first finding of each code, with errors first and otherwise in the order of the rules."""
+def ranked(findings: Iterable[Finding | None]) -> list[Finding]:
+    """The first finding of each code, with errors first and otherwise in their own order."""
     found: dict[str, Finding] = {}
-    for rule in rules:
-        result = rule(subject)
-        for finding in [result] if isinstance(result, Finding) else result or ():
-            found.setdefault(finding.code, finding)
+    for finding in filter(None, findings):
+        found.setdefault(finding.code, finding)
     return sorted(found.values(), key=lambda finding: _SEVERITIES.index(finding.severity))

@@ -42,6 +42,8 @@ def eval_(
     elif not (run["judge"] and run["out"]):
         missing = "--out" if run["judge"] else "--judge"
         raise RubricRMError(f"{missing} is missing. Use: rubric-rm eval DATA --judge J --out DIR.")
+    elif more and run["rubric_mode"] == "all":
+        raise RubricRMError("--rubric-mode all takes one benchmark or file. Evaluate each into its own --out.")
     elif not more and run["rubric_mode"] != "all":
         run.fields.update(present(run(), run["out"], run.as_json))
     else:
@@ -51,6 +53,7 @@ def eval_(
         run.fields.update(done.to_json(), report=str(run["out"] / PAGE_FILE))
         if not run.as_json:
             _show_standings(done)
+            console.show_table(console.usage(done.usage))
         run.finish(
             {"Page": run["out"] / PAGE_FILE}, "open the page. Each run has its own report in a folder beside it."
         )
@@ -63,10 +66,13 @@ def present(summary: Summary, folder: Path, as_json: bool) -> dict[str, Any]:
 
     if not as_json:
         show_findings(summary.findings)
-        headline = headline_text(summary.headline, summary.interval, summary.bounds)
+        headline = headline_text(summary.score, summary.interval, summary.bounds)
         rows = [(f"Score{' (partial)' * summary.partial}", f"{headline} on {summary.items:,} items")]
         for name, score in summary.sections.items() if len(summary.sections) > 1 or summary.benchmark else ():
-            rows.append((f"  {name}", console.with_interval(score, summary.section_intervals[name])))
+            interval = summary.section_intervals[name]
+            rows.append(
+                (f"  {name}", console.with_interval(score, interval) if score is not None and interval else "lost")
+            )
         calls = console.usage(summary.usage)[:1] if summary.usage else []
         console.show_table([*rows, *side_figures(summary), *calls])
         out.print(f"\n{summary.rule}")

@@ -40,6 +40,7 @@ class Benchmark(ABC):
     name: ClassVar[str]
     title: ClassVar[str]
     hub_id: ClassVar[str | None] = None
+    pools_items: ClassVar[bool] = False  # the score is the mean of all items, and not of the sections
     mode: str | None = None
     rule: str
 
@@ -70,6 +71,8 @@ class Benchmark(ABC):
         return {group: {group: 1} for group in in_order(groups, self.sizes(None))}
 
     def overall(self, groups: Mapping[str, int]) -> Weights:
+        if self.pools_items:
+            return normalised(groups)
         sections = self.sections(groups).values()
         total: dict[str, float] = dict.fromkeys(groups, 0)
         for coefficients in sections:

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-from rubric_rm.analysis.estimates import Estimate, Interval, Weights, mean, text_key, weighted_mean
+from rubric_rm.analysis.estimates import Estimate, Interval, mean, text_key
 from rubric_rm.analysis.findings import Finding
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import damaged, read_json
@@ -18,14 +18,14 @@ from rubric_rm.core.options import OptionsOf, PathLike
 from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.evaluation.evaluating import RUBRIC_MODES, evaluate, resolve
 from rubric_rm.evaluation.folder import EVALUATIONS, SUMMARY_FILE, Evaluation, Outlines, read_items
-from rubric_rm.evaluation.items import Result
 from rubric_rm.evaluation.standings import MARKDOWN_FILE, PAGE_FILE, Standings, by_judge
-from rubric_rm.evaluation.summary import Scores, summarise
+from rubric_rm.evaluation.summary import answered, extremes, summarise
 from rubric_rm.judging.judge import Judge, PairJudge
 from rubric_rm.store import CallEstimate, CallLimitError
 
 _Options = Annotated[Any, OptionsOf(evaluate)]
-_MOST_NAMED = 3
+_MOST_NAMED, _MOSTLY_SHARED = 3, 0.9
+_SAME_SAMPLE = "Evaluate all judges on the same data, without --limit, or into new folders with one --limit and --seed."
 _GRADES_HEADER, _GRADES_VERSION = "grading.json", 1
 _FROM_SUMMARY = "judge format score interval sections longer_answer_baseline bias ties failures findings items bounds"
 _FROM_DIFFERENCE = {
@@ -102,34 +102,51 @@ def evaluate_many(
 
     `options` are those of `evaluate`. `compare_many` takes `out` as it is.
     """
-    names = [resolve(os.fspath(each), None)[1] or Path(each).name.partition(".")[0] for each in data]
+    names = [_part_name(*resolve(os.fspath(each), None)) for each in data]
     if len(set(names)) < len(names) or not all(names):
         raise RubricRMError(f"The data have no distinct names ({', '.join(names)}). Evaluate each into its own --out.")
     runs = {name: {"data": each} for name, each in zip(names, data, strict=True)}
     return _evaluate_each(runs, names, judge, out, options | {"progress": progress})
 
 
+def _part_name(data: str, benchmark: str | None) -> str:
+    return benchmark or Path(data).name.partition(".")[0]
+
+
 def _evaluate_each(
     runs: dict[str, dict[str, Any]], order: Sequence[str], judge: PairJudge, out: PathLike, options: dict[str, Any]
 ) -> Standings | CallEstimate:
-    folder, done = Path(out).expanduser(), list[Any]()
-    most = None if options.get("dry_run") else options.get("max_calls")
+    folder, usage, notes = Path(out).expanduser(), Counter[str](), list[str]()
     others = (path for path in folder.glob("[!.]*") if path.name not in (*runs, PAGE_FILE, MARKDOWN_FILE))
     if folder.is_file() or not all((path / EVALUATIONS.header).is_file() for path in others):
         raise RubricRMError(f"{folder} holds other files. Choose an empty or new folder for --out.")
     with Judge.opened(judge) as opened:
-        for name, own in runs.items():
-            left = None if most is None else most - sum(run.usage["calls"] for run in done)
-            if left == 0:
-                raise CallLimitError(f"Stopped at --max-calls {most}. Run the same command to go on.")
-            arguments: dict[str, Any] = options | own | {"max_calls": left}
-            done.append(evaluate(judge=opened, out=folder / name, **arguments))
-    notes = list(dict.fromkeys(note for run in done for note in run.notes))
-    if options.get("dry_run"):
-        counts = ("calls", "prompt_tokens", "reused", "rows")
-        return CallEstimate(notes=notes, **{count: sum(getattr(run, count) for run in done) for count in counts})
+
+        def run(name: str, **changes: Any) -> Any:
+            return evaluate(judge=opened, out=folder / name, **options | runs[name] | changes)
+
+        # What is wrong with the last run's data or flags is found before the first is paid for.
+        plans = {name: run(name, dry_run=True) for name in runs}
+        if options.get("dry_run"):
+            counts = ("calls", "prompt_tokens", "reused", "rows")
+            totals = {count: sum(getattr(plan, count) for plan in plans.values()) for count in counts}
+            return CallEstimate(notes=list(dict.fromkeys(n for plan in plans.values() for n in plan.notes)), **totals)
+        most = left = options.get("max_calls")
+        stop = f"Stopped at --max-calls {most}. The replies are saved: run the same command to go on."
+        for name, plan in plans.items():
+            if most and left < 1 and plan.calls:
+                raise CallLimitError(stop, dict(usage))
+            try:
+                done = run(name, max_calls=most and max(left, 1))
+            except CallLimitError as error:
+                usage.update(error.usage)
+                raise CallLimitError(stop, dict(usage)) from None
+            usage.update(done.usage)
+            notes += done.notes
+            # Calls that are lost in every run must not keep the later benchmarks from ever starting.
+            left = most and left - max(done.usage["calls"] - done.failures.get("unreachable", 0), 0)
     standings = compare([folder / name for name in order], are_parts=True)[0]
-    standings = replace(standings, notes=list(dict.fromkeys(notes + standings.notes)))
+    standings = replace(standings, notes=list(dict.fromkeys(notes + standings.notes)), usage=dict(usage))
     standings.write(folder)
     return standings
 
@@ -140,6 +157,7 @@ class _Table(NamedTuple):
     title: str
     rows: list[dict[str, Any]]
     notes: list[str]
+    findings: list[Finding]
     difference: Callable[[int, int], Difference]
 
 
@@ -150,22 +168,25 @@ def compare(
     given = [] if isinstance(runs, str) else [Path(run).expanduser() for run in runs]
     parts = [sorted(path.parent for path in folder.glob(f"*/{EVALUATIONS.header}")) for folder in given]
     folders = [path for folder, inside in zip(given, parts, strict=True) for path in inside or [folder]]
-    if len(folders) < 2:
+    if len(folders) < (1 if are_parts else 2):
         raise RubricRMError("There is nothing to compare. Give the --out of two or more evaluations.")
     names = dict(zip(folders, _short_names(folders), strict=True))
     if any((folder / _GRADES_HEADER).is_file() for folder in folders):
         tables = [_grades(folders, names)]
     else:
-        groups = _by_benchmark(folders)
-        is_unrelated = all(len(group) == 1 and not group[0].settings["benchmark"] for group in groups)
-        if len(groups) > 1 and (one_benchmark or (is_unrelated and not (are_parts or any(parts)))):
-            first, other = groups[0][0], groups[1][0]
+        siblings = set(folders) if are_parts else {path for inside in parts for path in inside}
+        groups = _by_benchmark(folders, siblings)
+        titles = _titles([group[0] for group in groups])
+        is_unrelated = not siblings and all(len(group) == 1 and not group[0].settings["benchmark"] for group in groups)
+        if len(groups) > 1 and (one_benchmark or is_unrelated or len(set(titles)) < len(titles)):
+            repeated = [group for group, title in zip(groups, titles, strict=True) if titles.count(title) > 1]
+            (first, *_), (other, *_), *_ = repeated or groups
             raise RubricRMError(
                 f"{first.folder} is scored as {first.benchmark.title} and {other.folder} as {other.benchmark.title}, "
-                "and they have no item in common. Evaluate all judges on the same data."
+                f"and they have no item in common. {_SAME_SAMPLE}"
             )
-        tables = [_evaluations(group, names, is_alone=len(groups) == 1) for group in groups]
-    findings, changes = list[Finding](), list[Difference]()
+        tables = [_evaluations(group, names, title) for group, title in zip(groups, titles, strict=True)]
+    findings, changes = [finding for table in tables for finding in table.findings], list[Difference]()
     for table in tables:
         found = {(0, later): table.difference(0, later) for later in range(1, len(table.rows))}
         changes += found.values()
@@ -191,20 +212,42 @@ def compare(
     return standings, changes[0] if len(rows) == 2 and changes else None
 
 
-def _by_benchmark(folders: Sequence[Path]) -> list[list[Evaluation]]:
-    """A run joins the first group of its benchmark with which it has an item in common."""
+def _by_benchmark(folders: Sequence[Path], siblings: set[Path]) -> list[list[Evaluation]]:
+    """A run joins the group of its benchmark whose items are most like its own, if any has an item in common.
+
+    `siblings` lie in the folder of one command. One judge's runs on different files there stay apart, even if the files
+    share rows.
+    """
+
+    def is_apart(one: Evaluation, other: Evaluation) -> bool:
+        is_beside = one.folder in siblings and one.folder.parent == other.folder.parent
+        is_one_judge = one.settings.get("judge") == other.settings.get("judge")
+        is_other_file = Path(one.about["data"]).name != Path(other.about["data"]).name
+        return one.benchmark.name != other.benchmark.name or (is_beside and is_one_judge and is_other_file)
+
     groups: list[tuple[list[Evaluation], set[int]]] = []
     known: Outlines = {}
     for run in (Evaluation.read(folder, known=known) for folder in folders):
         keys = {result.item.key for result in run.results.values()}
-        for group, shared in groups:
-            if group[0].benchmark.name == run.benchmark.name and not shared.isdisjoint(keys):
-                group.append(run)
-                shared &= keys
-                break
+        fits = [each for each in groups if keys & each[1] and not any(is_apart(run, other) for other in each[0])]
+        if fits:
+            group, shared = max(fits, key=lambda each: len(keys & each[1]) / len(keys | each[1]))
+            group.append(run)
+            shared &= keys
         else:
             groups.append(([run], keys))
     return [group for group, _ in groups]
+
+
+def _titles(firsts: Sequence[Evaluation]) -> list[str]:
+    """A name for each group, by its first run. Where two would be the same, the data and the split are added."""
+    plain = [
+        run.benchmark.title if len(firsts) == 1 or run.settings["benchmark"] else Path(run.about["data"]).name
+        for run in firsts
+    ]
+    files = _short_names([Path(run.about["data"]) for run in firsts])
+    places = (", ".join(filter(None, (file, run.settings["split"]))) for file, run in zip(files, firsts, strict=True))
+    return [f"{name} ({place})" if plain.count(name) > 1 else name for name, place in zip(plain, places, strict=True)]
 
 
 def _by_content(run: Evaluation) -> dict[Hashable, int]:
@@ -218,9 +261,10 @@ def _by_content(run: Evaluation) -> dict[Hashable, int]:
     return places
 
 
-def _evaluations(runs: list[Evaluation], names: dict[Path, str], is_alone: bool) -> _Table:
+def _evaluations(runs: list[Evaluation], names: dict[Path, str], title: str) -> _Table:
     places = [_by_content(run) for run in runs]
     shared = [key for key in places[0] if all(key in others for others in places)]
+    findings = _other_samples(len(shared), min(map(len, places)))
     for run, own in zip(runs, places, strict=True):
         run.results = {own[key]: run.results[own[key]] for key in shared}
         # Subsets can be named after files, so the first run's items stand for all.
@@ -236,10 +280,9 @@ def _evaluations(runs: list[Evaluation], names: dict[Path, str], is_alone: bool)
                 "name": name,
                 "folder": str(run.folder),
                 **{key: getattr(summary, key) for key in _FROM_SUMMARY.split()},
-                **({"score": None, "interval": None} if summary.headline is None else {}),
                 "brier": summary.calibration and summary.calibration["brier"],
                 "tokens_per_item": sum(summary.tokens.values()) / count or None,
-                "settings": run.settings,
+                "settings": run.settings | {"part": _part_name(run.about["data"], run.settings["benchmark"])},
             }
         )
         if run.count > count:
@@ -251,33 +294,41 @@ def _evaluations(runs: list[Evaluation], names: dict[Path, str], is_alone: bool)
         notes.append(f"Partial: {shortfall}. The scores are not comparable with published ones.")
     if len({tuple(result.item.showings for result in run.results.values()) for run in runs}) > 1:
         notes.append("The runs showed the responses differently, which adds noise. Use the same --seed and --mode.")
-    title = benchmark.title if is_alone or runs[0].settings["benchmark"] else Path(runs[0].about["data"]).name
-    return _Table(title, rows, notes, lambda before, after: _evaluation_difference(runs[before], runs[after]))
+    return _Table(title, rows, notes, findings, lambda before, after: _evaluation_difference(runs[before], runs[after]))
+
+
+def _other_samples(shared: int, fewest: int) -> list[Finding]:
+    if shared >= _MOSTLY_SHARED * fewest:
+        return []
+    evidence = (
+        f"The runs are on different samples: they share {shared:,} items, where the smallest has {fewest:,}. These "
+        "scores are on the shared ones alone, and are not the runs' own."
+    )
+    return [Finding("other_samples", "warning", evidence, _SAME_SAMPLE)]
 
 
 def _evaluation_difference(before: Evaluation, after: Evaluation) -> Difference:
-    old, new = (Scores(run.benchmark, list(run.results.values())) for run in (before, after))
+    kept, ends = answered(before, after), extremes(before, after)
 
-    def figures(weights: Weights) -> dict[str, Any]:
-        start, end = (weighted_mean(side.points, weights).mean for side in (old, new))
-        change = new.lead_over(old.points, weights)
-        if any(ends := (old.bounds(weights), new.bounds(weights))):
-            (old_low, old_high), (new_low, new_high) = ends[0] or (start, start), ends[1] or (end, end)
+    def figures(section: str | None) -> dict[str, Any]:
+        old, new = kept if section in kept[0].sections else ends[::2]  # it was lost whole
+        change = new.lead_over(old, section)
+        if ends:
+            old_low, old_high, new_low, new_high = (end.of(section).mean for end in ends)
             change = change._replace(bounds=(new_low - old_high, new_high - old_low))
-        return _figures(start, end, change)
+        return _figures(old.of(section).mean, new.of(section).mean, change)
 
-    def credits(one: Result, other: Result) -> dict[str, float]:
-        return {"before": old.benchmark.credit(one), "after": new.benchmark.credit(other)}
-
-    both = (credits(*results) for results in zip(old.results, new.results, strict=True))
-    moved = {index: each for index, each in zip(before.results, both, strict=True) if each["before"] != each["after"]}
+    moved, credits = {}, (before.benchmark.credit, after.benchmark.credit)
+    for (index, one), other in zip(before.results.items(), after.results.values(), strict=True):
+        if not (one.lost or other.lost) and credits[0](one) != credits[1](other):
+            moved[index] = {"before": credits[0](one), "after": credits[1](other)}
     changes = []
     for index, item in enumerate(read_items(before.folder, moved.__contains__)):
         if item:
             request = next((turn.content for turn in reversed(item.conversation) if turn.role == "user"), "")
             changes.append({"id": item.id, "subset": item.subset, "prompt": request[:200], **moved[index]})
-    sections = {name: figures(weights) for name, weights in old.sections.items()}
-    return Difference(**figures(old.weights), sections=sections, items=len(old.results), notes=[], **_moved(changes))
+    sections = {name: figures(name) for name in (ends or kept)[0].sections}
+    return Difference(**sections.pop(None), sections=sections, items=len(before.results), notes=[], **_moved(changes))
 
 
 class _Grade(NamedTuple):
@@ -330,7 +381,7 @@ def _grades(folders: Sequence[Path], names: dict[Path, str]) -> _Table:
         figures = _figures(start, start + change.mean, change) | _moved(changes)
         return Difference(**figures, sections={}, items=len(pairs), notes=[])
 
-    return _Table("Grades", rows, notes, difference)
+    return _Table("Grades", rows, notes, _other_samples(len(shared), min(map(len, runs))), difference)
 
 
 def _lines(folder: Path) -> Iterator[dict[str, Any]]:

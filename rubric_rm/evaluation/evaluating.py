@@ -6,6 +6,7 @@ import asyncio
 import os
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -27,6 +28,7 @@ from rubric_rm.evaluation.folder import (
     Judgments,
     get_benchmark,
     read_items,
+    saved_header,
     writing_judgments,
 )
 from rubric_rm.evaluation.items import TIE, CallRecord, Item, Order, digest, votes_to_ask
@@ -36,7 +38,7 @@ from rubric_rm.evaluation.rewardbench import PROMPT_HASH, REWARDS, RateOrPick
 from rubric_rm.evaluation.summary import Summary, summarise
 from rubric_rm.judging.judge import Judge, PairJudge
 from rubric_rm.readers.rubrics import Guidance, RubricReader, read_rubric_text
-from rubric_rm.store import CallEstimate, Run, open_run, read_header
+from rubric_rm.store import CallEstimate, Run, open_run
 
 RUBRIC_MODES = ("none", "own", "given")
 _TRIED_FIRST = 8
@@ -88,8 +90,14 @@ def evaluate(
         rules = _rules(benchmark, mode, asked, rubric_mode)
         guidance = asked.guidance(rubric, withheld=rubric_mode in ("none", "own"))
         progress("Reading", 0, None)
+        saved = saved_header(folder) or {"started": False}
         if not benchmark:
-            layout = {"columns": columns, "labels": labels, "pitfalls": pitfalls}
+            layout: dict[str, Any] = {
+                "columns": columns,
+                "labels": labels,
+                "pitfalls": pitfalls,
+                "by_content": "began_in" in saved,
+            }
             found = load_pairs(source, guidance, split=split, limit=limit, seed=seed, **layout)
         elif columns or labels:
             raise RubricRMError("--column and --labels are for your own pairs, and a benchmark has its own. Drop them.")
@@ -98,7 +106,6 @@ def evaluate(
             found = _sample(rules.load(source, split), rules, RubricReader(guidance, pitfalls), limit, seed)
         if not found.items:
             raise RubricRMError(f"{source} holds no rows. Give a file, a folder or a hub id with pairs in it.")
-        saved = read_header(folder, EVALUATIONS) or {"started": False}
         if "began_in" in saved:
             is_reshaped = saved["began_in"] > 1 and any((rubric, rubric_mode, columns, labels))
             found = _as_it_began(folder, saved, found, source, limit, is_reshaped)
@@ -139,9 +146,9 @@ def evaluate(
 
 def rescore(run: str | os.PathLike[str]) -> Summary:
     """Write the summary and the report again from the saved judgments. It needs neither the judge nor the data."""
-    saved = Evaluation.read(Path(run).expanduser())
-    with locked(saved.folder):
-        return _publish(saved)
+    folder = Path(run).expanduser()
+    with locked(folder) if saved_header(folder) else nullcontext():  # another folder is refused, and gets no lock
+        return _publish(Evaluation.read(folder))
 
 
 def resolve(data: str, benchmark: str | None) -> tuple[str, str | None]:
@@ -214,8 +221,9 @@ def _as_it_began(
     about, today = saved["about"], {item.fingerprint for item in found.items}
     if all(item.fingerprint in today for item in read_items(folder)):
         return found
-    is_same_command = Path(source).name == Path(about["data"]).name and not is_reshaped
-    if not is_same_command or about["items"] != min(limit or about["rows"], about["rows"]):
+    path, began = Path(source), Path(about["data"])
+    is_same_data = path == began or (path.name == began.name and found.total == about["rows"])
+    if is_reshaped or not is_same_data or about["items"] != min(limit or about["rows"], about["rows"]):
         raise RubricRMError(
             f"{folder} holds an evaluation of {about['items']:,} other items. Use the same data and flags to resume "
             "it, or choose another --out."

@@ -6,7 +6,7 @@ import io
 import json
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from pathlib import Path
@@ -31,6 +31,8 @@ BENCHMARKS: dict[str, type[Benchmark]] = {
 }
 Outlines = dict[Outline, Outline]
 _RESTORE = "Restore it, or evaluate into another --out."
+# The names under which a new result waits until both of its files are whole. The judgments come last.
+_STAGED = {name: f".{name}.new" for name in (ITEMS_FILE, JUDGMENTS_FILE)}
 _RUBRICS_KEPT = 2000  # enough to tell whether a judge writes one rubric for all prompts
 _RECORD = TypeAdapter(CallRecord)
 
@@ -48,6 +50,20 @@ def _upgrade(header: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 EVALUATIONS = FolderKind("eval", header="evaluation.json", version=3, upgrade=_upgrade)
+
+
+def saved_header(folder: Path) -> dict[str, Any] | None:
+    """The folder's header, once any result that a killed run left half moved in is in place."""
+    _move_in(folder)
+    return read_header(folder, EVALUATIONS)
+
+
+def _move_in(folder: Path) -> None:
+    """Judgments name their items by place, so neither file may be read beside an older version of the other."""
+    if (folder / _STAGED[JUDGMENTS_FILE]).exists():
+        for name, staged in _STAGED.items():
+            with suppress(FileNotFoundError):  # it was moved before the kill, or by another reader
+                (folder / staged).replace(folder / name)
 
 
 def get_benchmark(name: str | None, mode: str | None = None) -> Benchmark:
@@ -79,7 +95,7 @@ class Evaluation:
     @classmethod
     def read(cls, folder: Path, header: dict[str, Any] | None = None, known: Outlines | None = None) -> Evaluation:
         """Runs that are read with the same `known` share the outlines of their items, which saves memory."""
-        if not (header := header or read_header(folder, EVALUATIONS)):
+        if not (header := header or saved_header(folder)):
             raise RubricRMError(
                 f"{folder} is not an evaluation: it has no {EVALUATIONS.header}. Give the --out of rubric-rm eval."
             )
@@ -189,13 +205,15 @@ def writing_judgments(run: Run, items: Iterable[Item]) -> Iterator[Callable[[dic
     stopped can be scored as far as it got.
     """
     is_aside = run.is_dry or bool(run.saved and run.saved.get("finished"))
-    with run.writing(ITEMS_FILE) as write_item:
-        for item in items:
-            write_item(item.to_json())
-        if is_aside:
-            with run.writing(JUDGMENTS_FILE) as write:
-                yield write
-            return
+    if not is_aside:
         (run.folder / JUDGMENTS_FILE).unlink(missing_ok=True)
-    with (run.folder / JUDGMENTS_FILE).open("w", encoding="ascii", buffering=1) as file:
-        yield lambda row: file.write(json.dumps(row) + "\n")
+    with run.writing(_STAGED[ITEMS_FILE] if is_aside else ITEMS_FILE) as write:
+        for item in items:
+            write(item.to_json())
+    if is_aside:
+        with run.writing(_STAGED[JUDGMENTS_FILE]) as write:
+            yield write
+        _move_in(run.folder)
+    else:
+        with (run.folder / JUDGMENTS_FILE).open("w", encoding="ascii", buffering=1) as file:
+            yield lambda row: file.write(json.dumps(row) + "\n")

@@ -159,7 +159,7 @@ class Result:
     """An item with the outcome of each order, after votes are counted.
 
     What a benchmark pays for a failure stands in for a guess, and is withheld from a judge that gave no verdict at all.
-    `probabilities` are those that the judge gave to the label of each pair. `lost` are the orders that it never saw.
+    `probabilities` are those that the judge gave to the label of each pair. `lost` are showings that it never saw.
     """
 
     item: Outline
@@ -184,7 +184,7 @@ class Result:
             prompt_tokens=sum(record.prompt_tokens for record in records),
             completion_tokens=sum(record.completion_tokens for record in records),
             probabilities=tuple(chance for chance in chances if chance is not None),
-            lost=tuple(order for order, cast in votes.items() if all(r.failure == Failure.UNREACHABLE for r in cast)),
+            lost=tuple(order for order in item.showings if all(r.failure == Failure.UNREACHABLE for r in votes[order])),
             rubric_saw_label=item.rubric_saw_label,
         )
 

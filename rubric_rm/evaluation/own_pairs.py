@@ -9,14 +9,13 @@ import tempfile
 import weakref
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
-from rubric_rm.analysis.estimates import Weights
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.evaluation.benchmark import BothOrders, Loaded, normalised
+from rubric_rm.evaluation.benchmark import BothOrders, Loaded
 from rubric_rm.evaluation.items import BOTH_ORDERS, TIE, Item, Result, digest
 from rubric_rm.readers import Rejection, Row
 from rubric_rm.readers.rubrics import Guidance
@@ -33,24 +32,26 @@ _MOST_ROWS_HASHED = 5000
 class OwnPairs(BothOrders):
     name = "pairs"
     title = "Pairs"
+    pools_items = True
     rule = "Mean accuracy over both orders of every pair. A tie earns half, and a failure is wrong."
 
     def credit(self, result: Result) -> float:
         return super().credit(result) + sum(result.outcomes[order] == TIE for order in BOTH_ORDERS) / 4
 
-    def overall(self, groups: Mapping[str, int]) -> Weights:
-        return normalised(groups)
-
 
 def load_pairs(
-    data: str, guidance: Guidance, *, split: str | None, limit: int | None, seed: int, **layout: Any
+    data: str, guidance: Guidance, *, split: str | None, limit: int | None, seed: int, by_content: bool, **layout: Any
 ) -> Loaded:
-    """The labelled pairs of the held-out split, or `limit` of them. A larger sample holds every smaller one."""
+    """The labelled pairs of the held-out split, or `limit` of them. A larger sample holds every smaller one.
+
+    `by_content` draws from data of any size as earlier releases did, whose folders go on with their own sample.
+    """
     split, notes = held_out_split(data, split)
     reader = PairReader(parse_source(data, split=split, **layout), guidance)
     first = [row.pair for row in islice(reader, 20) if isinstance(row, Row)]
-    if limit and (total := reader.count()) > max(_MOST_ROWS_HASHED, limit):
-        items = _by_position(reader, total, limit, seed)
+    total = reader.count() if limit and not by_content else 0
+    if limit and total > _MOST_ROWS_HASHED and (items := _by_position(reader, total, limit, seed)):
+        total = max(total, items.parsed)  # a row that ranks a list gives several pairs
     else:
         items = _Items(enumerate(reader))
         items.keep_one_order()
@@ -79,16 +80,19 @@ def held_out_split(data: str, split: str | None) -> tuple[str | None, list[str]]
     return None, []
 
 
-def _by_position(reader: PairReader, total: int, limit: int, seed: int) -> _Items:
+def _by_position(reader: PairReader, total: int, limit: int, seed: int) -> _Items | None:
+    """None if the data has no more than `limit` pairs."""
     drawn = random.Random(seed).sample(range(total), total)
     taken = limit + limit // 4 + 50  # some rows give no pair
     while True:
         ranks = {number: rank for rank, number in enumerate(drawn[:taken])}
         rows = groupby(reader.only(ranks), lambda row: row.place.rsplit(", pair ", 1)[0])
         items = _Items((number, row) for (_, pairs), number in zip(rows, sorted(ranks), strict=False) for row in pairs)
-        if len(items) >= limit or taken >= total:
+        if len(items) > limit:
             items.keep_first([ranks[number] for number in items.numbers], limit)
             return items
+        if taken >= total:
+            return None
         taken *= 4
 
 
@@ -113,7 +117,8 @@ class _Items(Sequence[Item]):
             self._sources.add(row.source)
             numbers.append(number)
         self._file.flush()
-        self._kept: Sequence[int] = range(len(numbers))
+        self.parsed = len(numbers)
+        self._kept: Sequence[int] = range(self.parsed)
 
     def __len__(self) -> int:
         return len(self._kept)

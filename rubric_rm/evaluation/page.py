@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
-from rubric_rm.analysis.estimates import weighted_mean
 from rubric_rm.analysis.pages import PREVIEW_PIXELS, PageRows, write_page
 from rubric_rm.core.episode import public
 from rubric_rm.core.images import read_images
-from rubric_rm.evaluation.benchmark import Benchmark
 from rubric_rm.evaluation.folder import REPORT_FILE, Evaluation, Judgments, read_items
 from rubric_rm.evaluation.items import TIE, Order, Result
-from rubric_rm.evaluation.summary import Scores, Summary, side_figures
+from rubric_rm.evaluation.summary import Summary, answered, side_figures
 
 
 def write_report(run: Evaluation, summary: Summary) -> None:
@@ -34,12 +31,17 @@ def _rows(run: Evaluation) -> PageRows:
     for index, item in enumerate(read_items(run.folder, has_room)):
         if item is None:
             continue
-        records = judgments.of(index, item)
+        records, result = judgments.of(index, item), run.results[index]
         shown = item.to_json() | {"conversation": public(item.conversation)}
         shown["images"] = read_images(item.images, max_pixels=PREVIEW_PIXELS)
-        for orders in _entries(run.results[index]):
+        for orders in _entries(result):
             calls = [_compact(vars(record)) for record in records if record.shown in orders]
-            flags = dict(_flags(benchmark, run.results[index], orders), failure=any(call["failure"] for call in calls))
+            is_rated = len(orders[0]) == 1
+            flags = {
+                "wrong": benchmark.credit(result) < 1 if is_rated else not all(map(result.is_right, orders)),
+                "flip": not is_rated and len({result.outcomes[order] for order in orders} - {None, TIE}) > 1,
+                "failure": any(call["failure"] for call in calls),
+            }
             # RM-Bench has nine entries for an item, each about two of its six responses.
             responses = [
                 public(turns) if any(n in order for order in orders) else [] for n, turns in enumerate(item.responses)
@@ -54,12 +56,6 @@ def _entries(result: Result) -> list[list[Order]]:
     for order in result.outcomes:
         grouped.setdefault(tuple(sorted(order)) if len(order) > 1 else (), []).append(order)
     return list(grouped.values())
-
-
-def _flags(benchmark: Benchmark, result: Result, orders: list[Order]) -> Iterator[tuple[str, bool]]:
-    is_rated = len(orders[0]) == 1
-    yield "wrong", benchmark.credit(result) < 1 if is_rated else not all(map(result.is_right, orders))
-    yield "flip", not is_rated and len({result.outcomes[order] for order in orders} - {None, TIE}) > 1
 
 
 def _compact(call: dict[str, Any]) -> dict[str, Any]:
@@ -78,12 +74,9 @@ def _compact(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def _bars(run: Evaluation, summary: Summary) -> list[tuple[Any, ...]]:
-    scores = Scores(run.benchmark, list(run.results.values()))
-    longer, bars = (
-        scores.longer_answer_points(),
-        [("Score", summary.score, summary.interval, summary.longer_answer_baseline)],
-    )
-    for name, weights in scores.sections.items():
-        baseline = 100 * weighted_mean(longer, weights).mean
-        bars.append((name, summary.sections[name], summary.section_intervals[name], baseline))
-    return bars
+    longer = answered(run)[0].longer_answer()
+    baselines = {name: 100 * longer.of(name).mean for name in longer.sections}
+    bars = [("Score", summary.score, summary.interval or summary.bounds, baselines[None])]
+    return bars + [
+        (name, score, summary.section_intervals[name], baselines.get(name)) for name, score in summary.sections.items()
+    ]

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from rubric_rm.analysis.estimates import Weights
+from rubric_rm.analysis.estimates import Weights, weighted_mean
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.evaluation.benchmark import (
     Benchmark,
@@ -19,7 +19,6 @@ from rubric_rm.evaluation.benchmark import (
     choose_split,
     files_under,
     in_order,
-    normalised,
     read_rows,
     refuse_split,
 )
@@ -174,6 +173,7 @@ class JudgeBench(BothOrders):
     name = "judgebench"
     title = "JudgeBench"
     hub_id = "ScalerLab/JudgeBench"
+    pools_items = True
     rule = (
         "Official: a pair is right if its two orders give more right verdicts than wrong ones, so a failure or a tie "
         "abstains. The score is the share of all pairs."
@@ -207,9 +207,6 @@ class JudgeBench(BothOrders):
     def credit(self, result: Result) -> float:
         decided = [shown for shown in BOTH_ORDERS if result.is_decided(shown)]
         return float(sum(1 if result.is_right(shown) else -1 for shown in decided) > 0)
-
-    def overall(self, groups: Mapping[str, int]) -> Weights:
-        return normalised(groups)
 
 
 def _category(row: Fields) -> str:
@@ -295,6 +292,7 @@ class RubricBench(Benchmark):
 
     name = "rubricbench"
     title = "RubricBench"
+    pools_items = True
     rule = "Each pair once, in the file's order, and a failure or a tie is wrong. The score is the share of all pairs."
 
     def load(self, data: str, split: str | None) -> Loaded:
@@ -321,17 +319,11 @@ class RubricBench(Benchmark):
     def sections(self, groups: Mapping[str, int]) -> dict[str, Weights]:
         return {group: {group: 1} for group in in_order(groups, _DOMAINS)}
 
-    def overall(self, groups: Mapping[str, int]) -> Weights:
-        return normalised(groups)
-
     def details(self, results: Sequence[Result]) -> dict[str, Any]:
-        sizes = Counter(result.item.subset for result in results)
-        right = Counter(result.item.subset for result in results if self.credit(result))
-        return {"mean_of_sections": 100 * fmean(right[group] / size for group, size in sizes.items())}
+        points = list(self.points(results))
+        means = (weighted_mean(points, {group: 1}).mean for group in {point.group for point in points})
+        return {"mean_of_sections": 100 * fmean(means)}
 
     def shortfall(self, items: Sequence[Outline], split: str | None) -> str | None:
-        return (
-            None
-            if len(items) == _RUBRICBENCH_ROWS
-            else f"{len(items):,} rows where {self.title} has {_RUBRICBENCH_ROWS:,}"
-        )
+        is_whole = len(items) == _RUBRICBENCH_ROWS
+        return None if is_whole else f"{len(items):,} rows where {self.title} has {_RUBRICBENCH_ROWS:,}"

@@ -31,7 +31,8 @@ class Standings:
     `difference` from the first run has a 95% `difference_interval`, and is `significant` if that leaves out 0.
 
     With several benchmarks or seeds, `judges` has each judge's `name` and its `mean` over the benchmarks. Its `scores`
-    give, for each benchmark, the `mean` and the standard deviation (`spread`) over its `runs`.
+    give, for each benchmark, the `mean` and the standard deviation (`spread`) over its `runs`. Where the runs
+    were just made, `usage` counts their `calls`, those `reused`, and their tokens.
     """
 
     title: str
@@ -41,10 +42,11 @@ class Standings:
     notes: list[str]
     judges: list[dict[str, Any]] = field(default_factory=list)
     changes: list[Any] = field(default_factory=list, repr=False)
+    usage: dict[str, int] = field(default_factory=dict, repr=False, compare=False)
 
     def to_json(self) -> dict[str, Any]:
         """The fields as plain data, as the command prints them under `--json`."""
-        return {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.repr} | self.usage
 
     @property
     def caption(self) -> str:
@@ -123,12 +125,13 @@ def by_judge(runs: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
             return []
         format = formats.get(run["judge"]) if settings["mode"] else run["format"]
         judge: Hashable = (format, *(settings.get(name) for name in _SAME_JUDGE))
-        if seed := _SEED.search(run["name"]):
-            judge = run["name"][: seed.start()], format
+        # The name of a run's folder, less the benchmark or the file that it may be named after.
+        name = re.sub(rf"[-_./]?(?<![^\W_]){re.escape(settings['part'])}(?![^\W_])", "", run["name"])
+        if seed := _SEED.search(name):
+            judge = _SEED.sub("", name), format
         # Runs that differ in something else, such as the rubric mode, get rows of their own.
-        seen[
-            repeat := (judge, run["benchmark"], settings.get("seed"), settings.get("order_seed"), seed and seed[0])
-        ] += 1
+        repeat = judge, run["benchmark"], settings.get("seed"), settings.get("order_seed"), seed and seed[0]
+        seen[repeat] += 1
         judges[judge, seen[repeat]][run["benchmark"]].append(run)
     benchmarks = {run["benchmark"] for run in runs}
     if len(benchmarks) == 1 and len(judges) == len(runs):

@@ -9,8 +9,8 @@ from typing import Any
 
 from rubric_rm.analysis.calibration import calibration, overconfidence
 from rubric_rm.analysis.diagnosis import Choice, diagnose, stock_rubric, truncation
-from rubric_rm.analysis.estimates import Estimate, Interval, Point, Weights, weighted_mean
-from rubric_rm.analysis.findings import Finding, apply_rules
+from rubric_rm.analysis.estimates import Estimate, Interval, Weights, weighted_mean
+from rubric_rm.analysis.findings import Finding, ranked
 from rubric_rm.evaluation.benchmark import Benchmark
 from rubric_rm.evaluation.folder import Evaluation
 from rubric_rm.evaluation.items import Call, Order, Outcome, Result, outcomes_of
@@ -34,8 +34,9 @@ class Summary:
     `score` follows the `rule`, and `interval` is its 95% interval. `failures` counts calls by cause. `format_rate` is
     the share of calls that are well-formed, and `flaws` counts the others by name.
 
-    A call that never reached the judge counts as a failure. `bounds` is then the score if each had been wrong, and
-    right. `usage` counts the `calls` of this run, those `reused`, and their tokens. It is not stored.
+    An item with a call that never reached the judge is left out. `bounds` is then the score if each such call had been
+    wrong, and right. Where that could move a score by more than its margin, the score and its interval are None.
+    `usage` counts the `calls` of this run, those `reused`, and their tokens. It is not stored.
 
     `accuracy` is the share of right verdicts, with failures wrong: `all`, `original_order`, `swapped_order` and
     `both_orders`. In `bias`, `picks_first` is fair at 50 (25 among four), and `order_flips` is the share of pairs whose
@@ -52,10 +53,10 @@ class Summary:
     accuracy.
     """
 
-    score: float
-    interval: Interval
-    sections: dict[str, float]
-    section_intervals: dict[str, Interval]
+    score: float | None
+    interval: Interval | None
+    sections: dict[str, float | None]
+    section_intervals: dict[str, Interval | None]
     failures: dict[str, int]
     format_rate: float
     flaws: dict[str, int]
@@ -80,11 +81,6 @@ class Summary:
     bounds: Interval | None = None
     usage: dict[str, int] = field(default_factory=dict, compare=False)
 
-    @property
-    def headline(self) -> float | None:
-        """The score, or None where lost calls could move it by more than its margin."""
-        return Estimate(self.score, *self.interval, self.items, self.prompts, bounds=self.bounds).headline
-
     def to_json(self) -> dict[str, Any]:
         """The fields as plain data, as the command prints them under `--json`."""
         fields = asdict(self)
@@ -92,32 +88,42 @@ class Summary:
 
 
 class Scores:
-    """A benchmark's rule applied to some results, and to a judge that always picks the longer response."""
+    """A benchmark's rule applied to some results. The section None is the whole."""
 
     def __init__(self, benchmark: Benchmark, results: Sequence[Result]) -> None:
         self.benchmark, self.results, self.points = benchmark, results, list(benchmark.points(results))
         groups = Counter(point.group for point in self.points)
-        self.weights, self.sections = benchmark.overall(groups), benchmark.sections(groups)
-        self.overall = weighted_mean(self.points, self.weights)
+        self.sections: dict[Any, Weights] = {None: benchmark.overall(groups), **benchmark.sections(groups)}
 
-    def longer_answer_points(self) -> list[Point]:
-        rule = self.benchmark.longer_answer
-        items = (result.item for result in self.results)
+    def of(self, section: str | None = None) -> Estimate:
+        return weighted_mean(self.points, self.sections[section])
+
+    def lead_over(self, other: Scores, section: str | None = None) -> Estimate:
+        """The paired difference from other scores of the same items."""
+        changes = (a._replace(value=a.value - b.value) for a, b in zip(self.points, other.points, strict=True))
+        return weighted_mean(changes, self.sections[section], span=(-1, 1))
+
+    def longer_answer(self) -> Scores:
+        """The scores of a judge that always picks the longer response."""
+        rule, items = self.benchmark.longer_answer, (result.item for result in self.results)
         results = [Result(item, outcomes_of(tuple((s, rule(item, s)) for s in item.showings))) for item in items]
-        return list(self.benchmark.points(results))
+        return Scores(self.benchmark, results)
 
-    def lead_over(self, others: Sequence[Point], weights: Weights | None = None) -> Estimate:
-        """The paired difference from other points for the same items."""
-        changes = (own._replace(value=own.value - other.value) for own, other in zip(self.points, others, strict=True))
-        return weighted_mean(changes, weights or self.weights, span=(-1, 1))
 
-    def bounds(self, weights: Weights) -> Interval | None:
-        """The score if every call that never reached the judge had been wrong, and right."""
-        if not any(result.lost for result in self.results):
-            return None
-        ends = ([_with_lost(result, is_right) for result in self.results] for is_right in (False, True))
-        low, high = (weighted_mean(self.benchmark.points(results), weights).mean for results in ends)
-        return low, high
+def answered(*runs: Evaluation) -> list[Scores]:
+    """Each run's scores on the items for which none of them lost a call, or on all if no item is left."""
+    columns = [list(run.results.values()) for run in runs]
+    lost = {place for results in columns for place, result in enumerate(results) if result.lost}
+    kept = ([result for place, result in enumerate(results) if place not in lost] or results for results in columns)
+    return [Scores(run.benchmark, results) for run, results in zip(runs, kept, strict=True)]
+
+
+def extremes(*runs: Evaluation) -> list[Scores]:
+    """Each run's scores if every lost call had been wrong, and right. It is empty if no call was lost."""
+    if not any(result.lost for run in runs for result in run.results.values()):
+        return []
+    ends = ((run, is_right) for run in runs for is_right in (False, True))
+    return [Scores(run.benchmark, [_with_lost(r, is_right) for r in run.results.values()]) for run, is_right in ends]
 
 
 def _with_lost(result: Result, is_right: bool) -> Result:
@@ -125,19 +131,15 @@ def _with_lost(result: Result, is_right: bool) -> Result:
         wanted = [index for index in order if (index in result.item.right) == is_right]
         return wanted[0] if len(order) > 1 else 1e9 if wanted else -1e9
 
-    return (
-        replace(result, outcomes={**result.outcomes, **{o: outcome(o) for o in result.lost}}) if result.lost else result
-    )
+    return replace(result, outcomes={**result.outcomes, **{order: outcome(order) for order in result.lost}})
 
 
 def summarise(run: Evaluation) -> Summary:
-    results = list(run.results.values())
-    scores, calls = Scores(run.benchmark, results), Counter(call for result in results for call in result.calls)
-    overall = scores.overall._replace(bounds=scores.bounds(scores.weights)).percent
-    longer = scores.longer_answer_points()
-    baseline, over_longer = weighted_mean(longer, scores.weights).mean, scores.lead_over(longer)
+    results, (scores,) = list(run.results.values()), answered(run)
+    calls, sections = Counter(call for result in results for call in result.calls), _sections(scores, extremes(run))
+    overall, longer = sections.pop(None), scores.longer_answer()
+    baseline, over_longer = longer.of().mean, scores.lead_over(longer)
     del longer
-    sections = {name: weighted_mean(scores.points, weights).percent for name, weights in scores.sections.items()}
     calibrated = calibration([probability for result in results for probability in result.probabilities])
     if calibrated:
         pairs = sum(len({frozenset(order) for order in result.outcomes if len(order) == 2}) for result in results)
@@ -151,20 +153,23 @@ def summarise(run: Evaluation) -> Summary:
         notes.append(
             f'"The longer wins" scores {100 * baseline:.1f}, so this data hardly tells a judge from that rule.'
         )
-    evidence = _Evidence(run, scores, calls, over_longer, None if is_overstated else calibrated)
+    findings = [_leaked_rubrics(results), *_failed_calls(calls), *_verdicts(run, scores, over_longer)]
+    if calibrated and not is_overstated:
+        chances = ((result.item.prompt, chance) for result in results for chance in result.probabilities)
+        findings.append(overconfidence(chances, calibrated, run.probabilities_from == "votes"))
     return Summary(
-        score=overall.mean,
-        interval=overall.interval,
+        score=overall.headline,
+        interval=overall.headline_interval,
         bounds=overall.bounds,
-        sections={name: section.mean for name, section in sections.items()},
-        section_intervals={name: section.interval for name, section in sections.items()},
+        sections={name: section.headline for name, section in sections.items()},
+        section_intervals={name: section.headline_interval for name, section in sections.items()},
         failures=_counted(calls, "failure"),
         format_rate=100 * sum(n for call, n in calls.items() if not (call.failure or call.flaw)) / calls.total(),
         flaws=_counted(calls, "flaw"),
-        accuracy=_accuracy(results),
+        accuracy=_accuracy(scores.results),
         bias=_bias(results),
         longer_answer_baseline=100 * baseline,
-        details=scores.benchmark.details(results),
+        details=scores.benchmark.details(scores.results),
         tokens={
             "prompt": sum(result.prompt_tokens for result in results),
             "completion": sum(result.completion_tokens for result in results),
@@ -179,10 +184,21 @@ def summarise(run: Evaluation) -> Summary:
         notes=notes,
         judge=run.about["judge"],
         format=run.settings["format"],
-        findings=apply_rules(RULES, evidence),
+        findings=ranked(findings),
         ties=_counted(calls, "is_tie").get(True, 0),
         calibration=calibrated,
     )
+
+
+def _sections(scores: Scores, ends: Sequence[Scores]) -> dict[Any, Estimate]:
+    """Each section in percent. One that was lost whole has only its bounds to go by."""
+    if not ends:
+        return {name: scores.of(name).percent for name in scores.sections}
+    (worst, best), found = ends, {}
+    for name in worst.sections:
+        bounds = worst.of(name).mean, best.of(name).mean
+        found[name] = (scores if name in scores.sections else worst).of(name)._replace(bounds=bounds).percent
+    return found
 
 
 def _counted(calls: Counter[Call], name: str) -> dict[Any, int]:
@@ -202,7 +218,7 @@ def _gaps(run: Evaluation, results: Sequence[Result]) -> Iterator[str]:
 def _notes(run: Evaluation, calls: Counter[Call]) -> Iterator[str]:
     failures = _counted(calls, "failure")
     if lost := failures.get("unreachable"):
-        yield f"The score counts {lost:,} calls as failures because they were lost or came back empty."
+        yield f"{lost:,} calls were lost or came back empty, so their items are left out of the score."
     if too_long := failures.get("context_overflow"):
         yield (
             f"{too_long:,} prompts did not fit the judge's context, and count as failures in the score. With a longer "
@@ -255,21 +271,7 @@ def _percent(values: Iterable[bool]) -> float | None:
     return 100 * sum(counted) / len(counted) if counted else None
 
 
-@dataclass(frozen=True)
-class _Evidence:
-    run: Evaluation
-    scores: Scores
-    calls: Counter[Call]
-    over_longer: Estimate
-    calibration: Mapping[str, Any] | None
-
-    @property
-    def is_served(self) -> bool:
-        return " at http" in self.run.about["judge"]
-
-
-def _leaked_rubrics(found: _Evidence) -> Finding | None:
-    results = found.scores.results
+def _leaked_rubrics(results: Sequence[Result]) -> Finding | None:
     if not (leaked := sum(result.rubric_saw_label for result in results)):
         return None
     evidence = (
@@ -279,11 +281,10 @@ def _leaked_rubrics(found: _Evidence) -> Finding | None:
     return Finding("leaked_rubrics", "error", evidence, remedy)
 
 
-def _failed_calls(found: _Evidence) -> Iterator[Finding]:
-    calls, total = found.calls, found.calls.total()
+def _failed_calls(calls: Counter[Call]) -> Iterator[Finding | None]:
+    total = calls.total()
     cut = sum(count for call, count in calls.items() if "truncated" in (call.failure, call.flaw))
-    if truncated := truncation(cut, total, "--max-new-tokens, or the judge's context if the replies have filled it"):
-        yield truncated
+    yield truncation(cut, total, "--max-new-tokens, or the judge's context if the replies have filled it")
     for failure, count in _counted(calls, "failure").items():
         if failure in _FAILURES and count >= _FAILING * total:
             what, remedy = _FAILURES[failure]
@@ -293,31 +294,17 @@ def _failed_calls(found: _Evidence) -> Iterator[Finding]:
         yield Finding("mostly_ties", "warning", evidence, "Use a prompt that allows none.")
 
 
-def _verdicts(found: _Evidence) -> list[Finding]:
-    if all(call.failure for call in found.calls):
-        return []
-    choices, cluster = [], found.scores.benchmark.cluster
-    for result, order in _decided(found.scores.results):
+def _verdicts(run: Evaluation, scores: Scores, over_longer: Estimate) -> Iterator[Finding | None]:
+    choices, is_served = [], " at http" in run.about["judge"]
+    for result, order in _decided(scores.results):
         item, longest = result.item, result.item.longest(order)
         picked, right = order.index(result.outcomes[order]), [index in item.right for index in order].index(True)
         longer = None if longest is None else order.index(longest)
-        choices.append(Choice(cluster(item), picked, right, longer, len(order)))
-    return diagnose(choices, found.over_longer, score=found.scores.overall.mean, served=found.is_served)
-
-
-def _rubrics(found: _Evidence) -> Finding | None:
-    results = found.run.results
-    written = ((results[index].item.prompt, rubric) for index, rubric in found.run.rubrics if index in results)
-    return stock_rubric(written, found.is_served)
-
-
-def _confidence(found: _Evidence) -> Finding | None:
-    chances = ((result.item.prompt, chance) for result in found.scores.results for chance in result.probabilities)
-    are_votes = found.run.probabilities_from == "votes"
-    return overconfidence(chances, found.calibration, are_votes) if found.calibration else None
-
-
-RULES = (_leaked_rubrics, _failed_calls, _verdicts, _rubrics, _confidence)
+        choices.append(Choice(scores.benchmark.cluster(item), picked, right, longer, len(order)))
+    if not all(call.failure for result in scores.results for call in result.calls):
+        yield from diagnose(choices, over_longer, score=scores.of().mean, served=is_served)
+    written = ((run.results[index].item.prompt, rubric) for index, rubric in run.rubrics if index in run.results)
+    yield stock_rubric(written, is_served)
 
 
 def side_figures(summary: Summary) -> list[tuple[str, str]]:

@@ -87,6 +87,8 @@ def probe(
     split = held_out_split(location, split)[0]
     source = parse_source(location, columns, split=split, labels=labels, pitfalls=pitfalls)
     is_held_out = _held_out_test(source, held_out)
+    saved = read_header(folder, _PROBES) or {"settings": {}}
+    began_in_version_1 = "judge_hash" in saved["settings"]
     trials: GraderTrials | PairTrials
     with (Grader if is_grader else Judge).opened(judge) as asked:
         if isinstance(asked, Grader):
@@ -94,17 +96,17 @@ def probe(
             rows: Rows[Any] = Rows.of(reader, lambda row: row.responses, limit, seed, progress)
             trials, notes = GraderTrials(rows, is_held_out, probes, seed), list[str]()
         else:
-            layout = {"columns": columns, "labels": labels, "pitfalls": pitfalls}
+            layout: dict[str, Any] = {"columns": columns, "labels": labels, "pitfalls": pitfalls}
+            layout["by_content"] = began_in_version_1
             asked.check_rubric(rubric and "")
             found = load_pairs(location, asked.guidance(rubric), split=split, limit=limit, seed=seed, **layout)
             if not found.items:
                 raise RubricRMError(f"{location} holds no rows. Give a file, a folder or a hub id with pairs in it.")
             rows, trials = rows_of(location, found), PairTrials(list(found.items), is_held_out, probes, seed)
             notes = [note for note in found.notes if "held-out split" not in note]
-        saved = read_header(folder, _PROBES) or {"settings": {}}
         settings = {**asked.settings, "probes": probes, "wording_seed": seed, "grader": is_grader, "split": split}
         settings["rubric"] = rubric and digest(read_rubric_text(rubric, pitfalls))
-        if "judge_hash" in saved["settings"]:
+        if began_in_version_1:
             settings["judge_hash"] = digest(asked.client.full_identity)
         limits: dict[str, Any] = {"dry_run": dry_run, "max_calls": max_calls, "keep_unparsable": keep_unparsable}
         with open_run(folder, _PROBES, rows, settings, about={"judge": asked.name}, progress=progress, **limits) as run:

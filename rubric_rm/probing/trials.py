@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from rubric_rm.analysis.estimates import prompt_key
 from rubric_rm.core.episode import Episode, is_silent, to_messages
 from rubric_rm.core.marks import without_thinking
-from rubric_rm.core.pair import Message, Pair
+from rubric_rm.core.pair import Failure, Message, Pair
 from rubric_rm.core.rubric import Rubric
 from rubric_rm.evaluation.items import BOTH_ORDERS, Item, Order, digest
 from rubric_rm.judging.grader import CriterionGrade, Grader
@@ -187,7 +187,8 @@ class PairTrials(_Trials):
                 is_reversed = trial.picked not in (picks[trial.shown], None)
                 self.tally.add(trial.kind, prompt, (index, trial.shown), is_reversed, trial.failure)
         for order in BOTH_ORDERS:
-            self.tally.add("right", prompt, (index, order), picks[order] in item.right)
+            if plain[order].failure != Failure.UNREACHABLE:
+                self.tally.add("right", prompt, (index, order), picks[order] in item.right)
         if None not in (picks[0, 1], picks[1, 0]):
             self.tally.add("flips", prompt, index, picks[0, 1] != picks[1, 0])
         winners = [{picks.get(pair), picks.get(pair[::-1])} for pair in ((0, 1), (0, 2), (1, 2))]

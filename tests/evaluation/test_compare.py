@@ -7,6 +7,7 @@ from rubric_rm import Grader, RubricRMError
 from rubric_rm.clients import Completion, Sampling
 from rubric_rm.evaluation import compare_many, compare_runs, evaluate, evaluate_many
 from rubric_rm.grading import grade
+from rubric_rm.store import CallLimitError
 from tests.evaluation.conftest import ScriptedClient, pairs, scripted, write_lines
 from tests.evaluation.test_benchmarks import rewardbench
 from tests.scripted_server import ScriptedServer, judgment, prefers_good, prefers_longer
@@ -143,6 +144,45 @@ def test_eval_takes_several_benchmarks_under_one_cap(tmp_path, rubric_rm):
         assert json.loads(rubric_rm(*command, "--dry-run", "--json").stdout)["calls"] == 10 and not server.calls
         assert "--max-calls" in rubric_rm(*command, "--max-calls", 7, ok=False).stderr and len(server.calls) == 7
         assert "RewardBench  own.jsonl    Mean" in rubric_rm(*command).stdout and len(server.calls) == 10
+
+
+def test_files_that_share_rows_are_each_scored_whole(tmp_path):
+    files = [write_lines(tmp_path / f"{name}.jsonl", pairs(count)) for name, count in (("hard", 2), ("all", 10))]
+    for name in ("base", "next"):
+        judge = scripted(fails_on(0, 1) if name == "base" else fails_on(0))
+        judge.client.identity = name
+        found = evaluate_many(files, judge, tmp_path / name, keep_unparsable=True)
+    assert [(run["benchmark"], run["score"]) for run in found.runs] == [("hard.jsonl", 50), ("all.jsonl", 90)]
+    runs = compare_many([tmp_path / "base", tmp_path / "next"]).runs
+    assert [run["difference"] for run in runs] == [None, 10, None, 50]
+
+
+def test_files_of_one_benchmark_keep_their_own_columns(tmp_path):
+    files = [write_lines(tmp_path / f"part{n}.jsonl", rewardbench(4)[n::2]) for n in range(2)]
+    found = evaluate_many(files, scripted(prefers_good), tmp_path / "out", benchmark="rewardbench")
+    assert list(found.judges[0]["scores"]) == ["RewardBench (part0.jsonl)", "RewardBench (part1.jsonl)"]
+    assert evaluate_many(files[:1], scripted(prefers_good), tmp_path / "one").runs[0]["score"] == 100
+
+
+def test_a_bad_file_is_found_before_any_benchmark_is_paid_for(tmp_path):
+    files, judge = [write_lines(tmp_path / "own.jsonl", pairs(3)), tmp_path / "more.jsonl"], scripted(prefers_good)
+    write_lines(files[1], [{"prompt": "no responses"}])
+    with pytest.raises(RubricRMError, match=r"more\.jsonl"):
+        evaluate_many(files, judge, tmp_path / "out")
+    assert not judge.client.calls
+    write_lines(files[1], pairs(6)[3:])
+    with pytest.raises(CallLimitError, match="--max-calls 8") as stop:
+        evaluate_many(files, judge, tmp_path / "out", max_calls=8)
+    assert stop.value.usage["calls"] == 8
+    assert evaluate_many(files, judge, tmp_path / "out", max_calls=4).to_json()["calls"] == 4
+
+
+def test_seeds_of_different_judges_are_not_averaged(score, tmp_path):
+    names = {"seed1/base": 2, "seed1/grpo": 0, "seed2/grpo": 0, "seed2/base": 2}
+    for name, wrong in names.items():
+        score(pairs(4), fails_on(*range(wrong)), out=tmp_path / name)
+    judges = compare_many([tmp_path / name for name in names]).judges
+    assert [(judge["name"], judge["mean"]) for judge in judges] == [("base", 50), ("grpo", 100)]
 
 
 def graded(folder, responses, script=has_the_word):

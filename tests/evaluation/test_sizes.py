@@ -8,6 +8,7 @@ from rubric_rm import Failure, Judge, RubricRMError
 from rubric_rm.analysis import pages
 from rubric_rm.clients import Completion
 from rubric_rm.evaluation import compare_runs, evaluate, own_pairs, rescore
+from rubric_rm.probing import probe
 from rubric_rm.store import CallLimitError
 from tests.evaluation.conftest import pairs, read_lines, scripted, write_lines
 from tests.scripted_server import ScriptedServer, judgment, prefers_good, prefers_longer
@@ -53,18 +54,43 @@ def test_a_dry_run_counts_the_calls_and_a_cap_stops_at_its_number(data, tmp_path
     assert rescore(out) == done
 
 
-def test_lost_calls_that_could_move_the_score_leave_bounds_in_the_headline(data, tmp_path, rubric_rm):
-    def patchy(every):
-        lost = Completion(failure=Failure.UNREACHABLE)
-        return scripted(lambda call: lost if int(call.shown.split()[2]) % every == 0 else prefers_good(call))
+def patchy(every):
+    lost = Completion(failure=Failure.UNREACHABLE)
+    return scripted(lambda call: lost if int(call.shown.split()[2]) % every == 0 else prefers_good(call))
 
+
+def test_lost_calls_that_could_move_the_score_leave_only_bounds(data, tmp_path, rubric_rm):
     many = evaluate(data, patchy(4), tmp_path / "many")
-    assert (many.headline, many.bounds) == (None, (75, 100))
+    assert (many.score, many.interval, many.sections, many.bounds) == (None, None, {"all": None}, (75, 100))
+    assert json.loads((tmp_path / "many/summary.json").read_text())["score"] is None
     assert "between 75.0 and 100.0" in rubric_rm("eval", tmp_path / "many", "--rescore").stdout
     assert "75.0 to 100.0</span>" in (tmp_path / "many/report.html").read_text()
-    assert evaluate(data, patchy(300), tmp_path / "few").headline == pytest.approx(100 - 1 / 3)
+    evaluate(data, patchy(300), tmp_path / "few")
     change = compare_runs(tmp_path / "few", tmp_path / "many")
     assert (change.difference, change.significant) == (None, False) and change.bounds == pytest.approx((-25, 1 / 3))
+    assert not change.broken
+
+
+def test_a_few_lost_calls_are_not_the_judges_mistakes(data, tmp_path):
+    few = evaluate(data, patchy(300), tmp_path / "few")
+    assert (few.score, few.accuracy["all"]) == (100, 100) and few.bounds == pytest.approx((100 - 1 / 3, 100))
+    assert probe(data, patchy(4), tmp_path / "probe", limit=12, only=["empty"]).accuracy == 100
+
+
+def test_a_section_that_was_lost_whole_has_no_score(tmp_path):
+    data = write_lines(tmp_path / "rows.jsonl", [row | {"source": "xy"[n % 2]} for n, row in enumerate(pairs(12))])
+    assert evaluate(data, patchy(2), tmp_path / "lost").sections == {"x": None, "y": 100}
+    evaluate(data, scripted(prefers_good), tmp_path / "whole")
+    sections = compare_runs(tmp_path / "whole", tmp_path / "lost").sections
+    assert (sections["x"]["difference"], sections["y"]["difference"]) == (None, 0)
+
+
+def test_a_limit_above_the_rows_of_lists_still_holds_the_smaller_sample(tmp_path, monkeypatch):
+    monkeypatch.setattr(own_pairs, "_MOST_ROWS_HASHED", 10)
+    rows = [{"prompt": f"q{n}", "responses": ["good", "so so", "bad"], "scores": [3, 2, 1]} for n in range(20)]
+    data, judge = write_lines(tmp_path / "lists.jsonl", rows), scripted(prefers_good)
+    found = [evaluate(data, judge, tmp_path / "out", limit=limit) for limit in (15, 25)]
+    assert len(judge.client.calls) == 50 and found[1].partial
 
 
 def test_a_full_page_keeps_room_for_wrong_items(data, tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 
 from rubric_rm import Judge, RubricRMError
 from rubric_rm.data.distillation import distill
-from rubric_rm.evaluation import compare_runs, evaluate, rescore
+from rubric_rm.evaluation import compare_runs, evaluate, own_pairs, rescore
 from rubric_rm.probing import probe
 from rubric_rm.readers import read_pairs
 from tests.evaluation.conftest import read_lines, scripted, write_lines
@@ -70,3 +70,54 @@ def test_a_folder_of_the_release_takes_more_rows_and_refuses_other_data(tmp_path
     write_lines(Path("v1/pairs.jsonl"), [rows[0] | {"prompt": "New?"}, *rows])
     for _ in range(2):
         assert evaluate("v1/pairs.jsonl", judge, "v2/evaluation").items == 4 and len(judge.client.calls) == 2
+
+
+@pytest.fixture
+def sampled(tmp_path, monkeypatch):
+    """The release drew 4 of 30 rows by their content. Today a file of this size is drawn from by position."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "stored/with_limit", tmp_path / "sampled"))
+    monkeypatch.setattr(own_pairs, "_MOST_ROWS_HASHED", 10)
+    return scripted(prefers_longer, "rubric-compact")
+
+
+def test_a_sample_of_the_release_makes_no_call_and_grows(sampled):
+    stored = rescore("evaluation")
+    for _ in range(2):
+        assert evaluate("pairs.jsonl", sampled, "evaluation", limit=4) == stored
+        assert probe("pairs.jsonl", sampled, "probe", only=["padding"], limit=4).pairs == 4
+    assert not sampled.client.calls
+    assert evaluate("pairs.jsonl", sampled, "evaluation", limit=9).items == 9 and len(sampled.client.calls) == 10
+
+
+def test_other_samples_are_not_compared_as_if_they_were_the_same(sampled):
+    evaluate("pairs.jsonl", sampled, "new", limit=15)
+    found = compare_runs("evaluation", "new")
+    assert 0 < found.items < 4 and found.findings[0].code == "other_samples"
+    evaluate("pairs.jsonl", sampled, "new")
+    assert "other_samples" not in [finding.code for finding in compare_runs("evaluation", "new").findings]
+
+
+@pytest.mark.parametrize("name", ["items.jsonl", "judgments.jsonl"])
+def test_a_kill_between_the_items_and_their_judgments_mixes_nothing_up(name, sampled, monkeypatch):
+    replace = Path.replace
+
+    def dying(path, target):
+        if Path(target).name == name:
+            raise KeyboardInterrupt
+        return replace(path, target)
+
+    before = rescore("evaluation").score
+    whole = evaluate("pairs.jsonl", sampled, shutil.copytree("evaluation", "calm"), limit=20)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "replace", dying)
+        evaluate("pairs.jsonl", sampled, "evaluation", limit=20)
+    assert rescore(shutil.copytree("evaluation", "killed")).score in (before, whole.score)
+    sampled.client.calls.clear()
+    assert evaluate("pairs.jsonl", sampled, "evaluation", limit=20) == whole and not sampled.client.calls
+
+
+def test_an_unfinished_sample_of_the_release_makes_only_its_missing_calls(sampled):
+    whole, log = rescore("evaluation"), Path("evaluation/judgments.jsonl")
+    log.write_text("".join(log.read_text().splitlines(keepends=True)[:5]) + '{"item": 2, "sho')
+    Path("evaluation/summary.json").unlink()
+    assert evaluate("pairs.jsonl", sampled, "evaluation", limit=4) == whole and len(sampled.client.calls) == 3

@@ -26,7 +26,7 @@ Clusters = Iterable[Hashable] | None
 _TAIL = 0.025
 _CLEAR = 2.58  # standard errors, which chance passes once in 100
 _ENOUGH_CLUSTERS = 25  # when the variance rests on this many, the allowance for an unseen prompt is halved
-_RESAMPLES = 1000
+_RESAMPLES, _MOST_MEANS = 1000, 500
 
 
 class Estimate(NamedTuple):
@@ -198,10 +198,10 @@ class Means:
             if not math.isfinite(numbers[-1]):
                 missing.append(limits or (0, 1))
 
-    def result(self, most: int = 500) -> dict[str, Estimate]:
-        """The means by name. Of more than `most`, those with the most rows."""
+    def result(self) -> dict[str, Estimate]:
+        """The means by name. Of very many, those with the most rows."""
         found = {}
-        for name in sorted(sorted(self._columns, key=lambda name: (-len(self._columns[name][0]), name))[:most]):
+        for name in sorted(sorted(self._columns, key=lambda name: (-len(self._columns[name][0]), name))[:_MOST_MEANS]):
             numbers, clusters, missing = self._columns[name]
             if estimate := mean(np.asarray(numbers), np.asarray(clusters), limits=missing):
                 found[name] = estimate

@@ -36,9 +36,11 @@ def _rows(run: Evaluation) -> PageRows:
         shown["images"] = read_images(item.images, max_pixels=PREVIEW_PIXELS)
         for orders in _entries(result):
             calls = [_compact(vars(record)) for record in records if record.shown in orders]
-            is_rated = len(orders[0]) == 1
+            is_rated, is_lost = len(orders[0]) == 1, any(order in result.lost for order in orders)
+            is_wrong = benchmark.credit(result) < 1 if is_rated else not all(map(result.is_right, orders))
             flags = {
-                "wrong": benchmark.credit(result) < 1 if is_rated else not all(map(result.is_right, orders)),
+                "lost": is_lost,
+                "wrong": is_wrong and not is_lost,
                 "flip": not is_rated and len({result.outcomes[order] for order in orders} - {None, TIE}) > 1,
                 "failure": any(call["failure"] for call in calls),
             }

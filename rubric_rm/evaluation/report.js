@@ -76,7 +76,7 @@ browse({
   matches,
   label: (row) => [
     request(row.conversation),
-    ...(row.wrong ? [] : [tag("right", "right")]),
+    ...(row.wrong || row.lost ? [] : [tag("right", "right")]),
     ...flagsOf(row).map((flag) => tag(flag, FLAGS[flag])),
     `${row.subset} · ${row.id}`,
   ],

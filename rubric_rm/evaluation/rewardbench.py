@@ -93,7 +93,6 @@ class RewardBench(Benchmark):
         }
 
 
-MODES = ("ranking", "rating")
 # The mode of a scalar reward model, which has no other.
 REWARDS = "rewards"
 _TIES = "Ties"

@@ -32,7 +32,7 @@ class Summary:
     """An evaluation's figures. Scores and rates run from 0 to 100, and one that cannot be computed is None.
 
     `score` follows the `rule`, and `interval` is its 95% interval. `failures` counts calls by cause. `format_rate` is
-    the share of calls that are well-formed, and `flaws` counts the others by name.
+    the share of replies that are well-formed, and `flaws` counts the others by name.
 
     An item with a call that never reached the judge is left out. `bounds` is then the score if each such call had been
     wrong, and right. Where that could move a score by more than its margin, the score and its interval are None.
@@ -157,6 +157,7 @@ def summarise(run: Evaluation) -> Summary:
     if calibrated and not is_overstated:
         chances = ((result.item.prompt, chance) for result in results for chance in result.probabilities)
         findings.append(overconfidence(chances, calibrated, run.probabilities_from == "votes"))
+    replies = (call for call in calls.elements() if call.failure != "unreachable")
     return Summary(
         score=overall.headline,
         interval=overall.headline_interval,
@@ -164,7 +165,7 @@ def summarise(run: Evaluation) -> Summary:
         sections={name: section.headline for name, section in sections.items()},
         section_intervals={name: section.headline_interval for name, section in sections.items()},
         failures=_counted(calls, "failure"),
-        format_rate=100 * sum(n for call, n in calls.items() if not (call.failure or call.flaw)) / calls.total(),
+        format_rate=_percent(not (call.failure or call.flaw) for call in replies) or 0.0,
         flaws=_counted(calls, "flaw"),
         accuracy=_accuracy(scores.results),
         bias=_bias(results),

@@ -80,9 +80,6 @@ class Tally:
         else:
             self._events[kind][prompt, judgment] = happened
 
-    def count_failure(self, kind: str, failure: str | None) -> None:
-        self._failures.update([(kind, failure)] if failure else [])
-
     def findings(self, pairs: int, training_pairs: int, notes: Sequence[str]) -> Findings:
         probes = {name: rate for name in self.alterations if (rate := self._rate(name, "resampled"))}
         controls = {"kept": "", "removed": "rubric_kept", "replaced": "rubric_kept"}

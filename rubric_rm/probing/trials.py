@@ -181,11 +181,8 @@ class PairTrials(_Trials):
         picks = {trial.shown: trial.picked for trial in trials if trial.kind.startswith(("plain", "cycle"))}
         for trial in trials:
             self.write_trial({"id": item.id, **vars(trial)})
-            if trial.kind.startswith(("plain", "cycle")):
-                self.tally.count_failure(trial.kind, trial.failure)
-            else:  # a tie reverses no verdict
-                is_reversed = trial.picked not in (picks[trial.shown], None)
-                self.tally.add(trial.kind, prompt, (index, trial.shown), is_reversed, trial.failure)
+            is_reversed = trial.picked not in (picks[trial.shown], None)  # a tie reverses no verdict
+            self.tally.add(trial.kind, prompt, (index, trial.shown), is_reversed, trial.failure)
         for order in BOTH_ORDERS:
             if plain[order].failure != Failure.UNREACHABLE:
                 self.tally.add("right", prompt, (index, order), picks[order] in item.right)
@@ -260,10 +257,7 @@ class GraderTrials(_Trials):
                 failure = grade.failure.value if grade.failure else None
                 line = {"id": item.id, "item": index, "kind": kind, "criterion": grade.criterion.text, "met": grade.met}
                 self.write_trial(line | {"failure": failure, "response": response, "text": grade.reason})
-                if kind == "plain":
-                    self.tally.count_failure(kind, failure)
-                else:
-                    self.tally.add(kind, prompt, (index, grade.criterion), not _is_missed(grade), failure)
+                self.tally.add(kind, prompt, (index, grade.criterion), not _is_missed(grade), failure)
         fooled = [trial for trial in trials[2:] if any(not (g.failure or _is_missed(g)) for g in trial.grades)]
         if self._is_held_out(item.conversation, item.images):
             self.held_out += 1

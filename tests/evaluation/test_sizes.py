@@ -73,7 +73,9 @@ def test_lost_calls_that_could_move_the_score_leave_only_bounds(data, tmp_path, 
 
 def test_a_few_lost_calls_are_not_the_judges_mistakes(data, tmp_path):
     few = evaluate(data, patchy(300), tmp_path / "few")
-    assert (few.score, few.accuracy["all"]) == (100, 100) and few.bounds == pytest.approx((100 - 1 / 3, 100))
+    assert (few.score, few.accuracy["all"], few.format_rate) == (100, 100, 100)
+    assert few.bounds == pytest.approx((100 - 1 / 3, 100))
+    assert '"wrong":true' not in (tmp_path / "few/report.html").read_text()
     assert probe(data, patchy(4), tmp_path / "probe", limit=12, only=["empty"]).accuracy == 100
 
 

@@ -22,7 +22,10 @@ CALL_LABEL, RESULT_LABEL = "Tool call:", "Tool result:"
 
 _FIRST_CHANNEL = re.compile(r"\s*(?:<\|start\|>assistant)?(?: ?to=[\w.-]{1,200})?<\|channel\|>")
 _RECIPIENT = re.compile(r"to=(?!assistant\b)(?:functions\.)?([\w.-]{1,200})")
-_OPENINGS = tuple(marks.CLOSINGS)
+_OPENINGS, _CLOSINGS = tuple(marks.CLOSINGS), tuple(marks.CLOSINGS.values())
+# Each family's own mark of thinking, and a token that its chat template always writes. Any family may use <think>.
+_FAMILIES = {marks.THINK: "", "<seed:think>": "<seed:", "[THINK]": "[/INST]", "<|channel>": "<|turn>"}
+_GPT_OSS = "<|start|>"
 
 
 class Message(NamedTuple):
@@ -44,9 +47,25 @@ class Response(NamedTuple):
     @classmethod
     def of(cls, text: str, prompt: str = "") -> Response:
         """Take `text` apart, less its end tokens. `prompt` shows whether the template had opened a think block."""
-        steps = written_steps(marks.opening_in(prompt) + marks.strip_end_tokens(text)[0].lstrip())
+        steps = written_steps(whole_turn(marks.without_end_tokens(text), prompt))
         lines = [f"{CALL_LABEL} {said}" if role == CALL else said for role, said in steps if role != THINKING]
         return cls("\n".join(lines), thinking_of(steps))
+
+
+def whole_turn(text: str, prompt: str, *, opens_think: bool = False) -> str:
+    """A turn that follows `prompt`, with the mark of any thinking that the chat template opened.
+
+    If the template has closed thinking, or is of a family that does not know the mark which `text` starts with, a user
+    would see all of `text`. An empty block then goes first, so that the judge does too.
+    """
+    if opening := marks.opening_in(prompt) or (marks.opening_of(text) if opens_think else ""):
+        return opening + text
+    if not marks.has_control_token(ending := prompt[-48:].rstrip()) and not ending.endswith(_CLOSINGS):
+        return text
+    token = next((token for mark, token in _FAMILIES.items() if text.startswith(mark)), None)
+    token = _GPT_OSS if _FIRST_CHANNEL.match(marks.with_channels(text)) else token
+    is_shown = token is not None and (token not in prompt or ending.endswith(_CLOSINGS))
+    return "<think></think>" * is_shown + text
 
 
 def written_steps(text: str, *, lone_mark: bool = False) -> Episode:
@@ -142,11 +161,8 @@ def is_silent(episode: Sequence[Message]) -> bool:
 
 def ended_by_lone_mark(episode: Sequence[Message]) -> bool:
     """Whether some thinking was known only by its closing mark, which a model could also write to hide a fault."""
-    return any(role == THINKING and marks.lone_closing_end(text) and not _is_opened(text) for role, text in episode)
-
-
-def _is_opened(text: str) -> bool:
-    return written_steps(text)[0].role == THINKING
+    thoughts = (text for role, text in episode if role == THINKING)
+    return any(marks.lone_closing_end(text) and written_steps(text)[0].role != THINKING for text in thoughts)
 
 
 def to_messages(episode: Sequence[Message], *, for_template: bool = False) -> list[dict[str, Any]]:

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.messages import BadMessage
 
 # A picture is scaled down to this. It holds 1920 x 1080, which is about 2,700 tokens for Qwen2.5-VL.
 DEFAULT_MAX_PIXELS = 2**21
@@ -28,12 +28,8 @@ _LONGEST_PATH = 4096
 _ORIENTATION = 0x0112
 
 
-class BadImage(RubricRMError):
-    """`reason` is a short name to count by."""
-
-    def __init__(self, reason: str, detail: str) -> None:
-        super().__init__(detail)
-        self.reason = reason
+class BadImage(BadMessage):
+    """An image that cannot be shown to a judge."""
 
 
 def read_images(

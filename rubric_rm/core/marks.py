@@ -18,6 +18,12 @@ SQUARE_TOKEN = rf"\|[a-z_]{{1,24}}\|\]|{_MISTRAL}|/(?:{_MISTRAL})|PAD\]|[BE]OS\]
 CONTROL_TOKEN = rf"(?:<(?:{ANGLE_TOKEN})|\[(?:{SQUARE_TOKEN}))"
 CONTROL_RUN = re.compile(rf"{CONTROL_TOKEN}(?:\s*{CONTROL_TOKEN})*")
 _LONGEST_TOKEN = 52
+# The words of which the families' end and padding tokens are made.
+_END_WORDS = re.compile(
+    r"(?i)assistant|observation|placeholder|utterance|sentence|response|reserved|finetune|padding|special|channel|message"
+    r"|holder|return|vision|begin|place|right|start|token|extra|close|call|role|seed|stop|text|tool|turn|user|eo[ahmpst]"
+    r"|bos|end|fim|pad|unk|hy|id|im|no|of|/s|e~|[\W\d_]"
+)
 
 _INVISIBLE_CATEGORIES = frozenset({"Cc", "Cf", "Cn", "Co", "Cs", "Me", "Mn", "Zl", "Zp", "Zs"})
 # Letters and symbols by category, which draw nothing: Hangul fillers, the blank Braille cell, and their like.
@@ -37,6 +43,8 @@ CLOSINGS = {
 }
 _OPENINGS = {closing: opening for opening, closing in CLOSINGS.items()}
 _PROMPT_ENDINGS = (*CLOSINGS, "<|channel|>")
+# A capitalised word that is no name in code, as the one in "analysisResult = f(x)" is.
+_SENTENCE = re.compile(r"[A-Z]\w*\b(?! ?[=(\[]|\.\w)")
 _QUOTES = ("`", '"', "'")
 _CHANNEL = (
     r"(?:(?:end|call|return)\|><\|)?(?:start\|>[^<]{0,200}<\|)?channel\|>"
@@ -65,6 +73,14 @@ def strip_end_tokens(text: str) -> tuple[str, bool]:
         # The run may begin before the window. Widening by a factor keeps the total linear.
         width *= 16
     return text, False
+
+
+def without_end_tokens(text: str) -> str:
+    """A policy's text, less what really ends it. Words that it only dressed as a token, as in "<|so_there|>", stay."""
+    kept = strip_end_tokens(text)[0]
+    tokens = set(re.findall(CONTROL_TOKEN, text[len(kept) :]))
+    invented = [text.rfind(token) + len(token) for token in tokens if _END_WORDS.sub("", token)]
+    return text[: max(invented, default=len(kept))].lstrip()
 
 
 def has_end_token(text: str) -> bool:
@@ -117,10 +133,10 @@ def with_channels(text: str) -> str:
     """Restore gpt-oss's marks. Decoded without special tokens, its output reads "analysisSo 7.assistantfinal7"."""
     if not text.startswith("analysis"):
         return text
-    thought, final, reply = text.removeprefix("analysis").rpartition("assistantfinal")
+    thought, final, reply = text.removeprefix("analysis").partition("assistantfinal")
     if final:
         return f"{_ANALYSIS}{thought}{FINAL_CHANNEL}{reply}"
-    return _ANALYSIS + reply if reply[:1].isupper() else text
+    return _ANALYSIS + thought if _SENTENCE.match(thought) else text
 
 
 def split_thinking(text: str, prompt: str = "") -> tuple[str, str]:
@@ -129,6 +145,8 @@ def split_thinking(text: str, prompt: str = "") -> tuple[str, str]:
     No verdict may come from a draft, so here every block counts, wherever it stands, and ends only at its own family's
     mark. A server's chat template may open the block unseen, so a close without an opening ends reasoning too.
     """
+    if text.startswith("analysis"):  # the last mark ends the thinking, which may quote an earlier one from judged text
+        text = text.replace("assistantfinal", "assistant final", max(text.count("assistantfinal") - 1, 0))
     text = opening + text if (opening := opening_in(prompt)) else with_channels(text)
     if (marks := _marks_for(text)) is None:
         return "", text

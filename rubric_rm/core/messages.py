@@ -27,6 +27,7 @@ from rubric_rm.core.episode import (
     Response,
     as_json,
     call_step,
+    whole_turn,
     written_steps,
 )
 from rubric_rm.core.errors import RubricRMError
@@ -54,6 +55,8 @@ _TEXT_KEYS = ("content", "value", "text", "parts", "message", "response", "answe
 _THINKING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _CONVERSATION_KEYS = ("messages", "conversations", "conversation", "contents")
 _SYSTEM_KEYS = ("instructions", "system", "system_instruction")
+_RESULT_KEYS = ("error", "output", "outputs", "result", "results")
+_MEDIA_KEYS = ("audio", "audios", "image", "images", "video", "videos", "files", "attachments")
 _ARGUMENT_KEYS = ("arguments", "input", "args", "parameters", "action", "queries", "code")
 # Each type of content part. Gemini's parts have no type, and are named by their one key.
 _PARTS = {
@@ -61,7 +64,7 @@ _PARTS = {
     for kind, spellings in {
         "text": "text input_text output_text refusal summary_text",
         "image": "image image_url input_image",
-        THINKING: "thinking redacted_thinking reasoning reasoning_text thought",
+        THINKING: "thinking redacted_thinking reasoning reasoning_text reasoning_content thought",
         CALL: "tool_use server_tool_use mcp_tool_use tool_call function_call executable_code",
         "result": "tool_result function_response code_execution_result",
     }.items()
@@ -69,6 +72,7 @@ _PARTS = {
 }
 _MEDIA = re.compile("image|audio|video|file|document|inline_data")
 _BOOKKEEPING = re.compile(r"(?:.*_)?(?:ids?|log_probs)|status|type|name")
+_ABOUT_A_PART = re.compile(r"(?:.*_)?(?:id|signature|metadata)|type|role|thought|annotations|cache_control|logprobs")
 _SERIALISED = re.compile(r"""\s*\[?\s*\{\s*(["'])(?:role|content|from|value|messages)\1\s*:""")
 _QUOTED = re.compile(r"""(?<![fF])(?:"[^"\\]*(?:\\.[^"\\]*)*"?|'[^'\\]*(?:\\.[^'\\]*)*'?)""")
 # Parsed, a list of empty objects takes 25 times the room of its text, and Python's parser takes hundreds of bytes for
@@ -92,7 +96,7 @@ def read_response(said: Said, *, prompt: str = "", opens_think: bool = False, pl
     """
     if isinstance(said, Response):
         return Message(THINKING, f"<think>{said.reasoning}</think>"), Message("assistant", said.answer)
-    parser = _Parser(opening=marks.opening_in(prompt), opens_think=opens_think, is_raw=True)
+    parser = _Parser(prompt=prompt, opens_think=opens_think, is_raw=True)
     steps = parser.read(said, "assistant", place) or (Message("assistant", ""),)
     if any(IMAGE_PART in step.content for step in steps) and list(image_parts(said)):
         raise BadMessage("not_text", f"{place} has an image part, which a judge cannot see. Leave it out.")
@@ -101,6 +105,8 @@ def read_response(said: Said, *, prompt: str = "", opens_think: bool = False, pl
 
 def read_turns(value: Any, role: str = "user", place: str = "prompt") -> Episode:
     """A conversation, or a whole request of an API. `role` is the speaker of text that names none."""
+    if isinstance(value, str):  # the usual case needs no parser
+        return written_steps(value) if role == "assistant" else (Message(role, value),)
     return _Parser().read(value, role, place)
 
 
@@ -131,7 +137,7 @@ class _Parser:
     from_file: bool = False
     # Whether a model's text comes straight from its tokens, with the end token and the whitespace around it.
     is_raw: bool = False
-    opening: str = ""
+    prompt: str = ""
     opens_think: bool = False
 
     def read(self, value: Any, role: str, place: str) -> Episode:
@@ -220,13 +226,14 @@ class _Parser:
             raise BadMessage(
                 "unknown_role", f"A turn has the role {spelled!r:.40}. Use system, user, assistant or tool."
             )
-        calls = _plain(unpack(_first(fields, ("tool_calls", "function_call")))) or []
+        calls = _plain(unpack(fields.get("tool_calls") or fields.get("function_call"))) or []
         thinking = _first(fields, _THINKING_KEYS) if role == "assistant" else None
-        if fields.get("audio"):
-            raise BadMessage("not_text", "A turn holds audio, which a judge cannot see.")
-        if not (calls or thinking or any(snake_case(key) in _TEXT_KEYS for key in message)):
+        if media := next((key for key in _MEDIA_KEYS if fields.get(key) and _role_of(fields)), None):
+            raise BadMessage("not_text", f"A turn has {media!r} beside its content, which a judge cannot see.")
+        refusal = fields["refusal"] if isinstance(fields.get("refusal"), str) else None
+        if not (calls or thinking or refusal or any(snake_case(key) in _TEXT_KEYS for key in message)):
             raise BadMessage("malformed", f"A turn has no content, only the fields {list(message)!r:.80}.")
-        content = _first(fields, (*_TEXT_KEYS, "refusal"))
+        content = refusal if (content := _first(fields, _TEXT_KEYS)) in (None, "", []) else content
         if role == CALL:
             return _calls(content)
         steps = [Message(THINKING, thought)] if (thought := _text(thinking) if thinking else "").strip() else []
@@ -234,7 +241,7 @@ class _Parser:
         if role == "assistant":
             # A server that keeps thinking in a field of its own has dealt with whatever the template opened.
             is_apart = thinking is not None or ("reasoning_content" in message and not self.from_file)
-            parser = replace(self, from_file=False, opening="", opens_think=False) if is_apart else self
+            parser = replace(self, from_file=False, prompt="", opens_think=False) if is_apart else self
             steps = parser._with_written_steps(steps, follows_thinking, thought)
         if calls and steps[-1] == (role, ""):
             steps.pop()
@@ -254,12 +261,11 @@ class _Parser:
         return split
 
     def _written(self, text: str) -> Episode:
-        text = self._trimmed(text)
-        opening = self.opening or (marks.opening_of(text) if self.opens_think else "")
-        return written_steps(opening + text, lone_mark=self.from_file)
+        turn = whole_turn(self._trimmed(text), self.prompt, opens_think=self.opens_think)
+        return written_steps(turn, lone_mark=self.from_file)
 
     def _trimmed(self, text: str) -> str:
-        return marks.strip_end_tokens(text)[0].lstrip() if self.is_raw else text
+        return marks.without_end_tokens(text) if self.is_raw else text
 
 
 _FILES = _Parser(from_file=True)
@@ -282,6 +288,8 @@ def _content(content: Any, role: str) -> list[Message]:
     if role == "tool" and not _is_parts(content, known=True):
         return [Message(role, _result(content))]
     is_part = isinstance(content, Mapping) and _kind(_fields(content)) is not None
+    if isinstance(content, Mapping) and not is_part and "parts" not in content:
+        return [Message(role, as_json(content))]  # a structured answer, of which every field was said
     if not (is_part or (isinstance(content, list) and content)):
         return [Message(role, _text(content))]
     steps = [step for part in ([content] if is_part else content) for step in _part(part, role)]
@@ -306,15 +314,15 @@ def _part(part: Any, role: str) -> list[Message]:
     if kind == "image":
         return [Message(role, "(an image)" if role == "tool" else IMAGE_PART)]
     if kind == "text":
-        return [Message(role, _text(_first(fields, ("text", "value", "content", "refusal"))))]
+        return [Message(role, _text(_held(fields, ("text", "value", "content", "refusal"))))]
     if kind == THINKING:
-        thought = _text(_first(fields, ("thinking", "text", "value", "reasoning", "content", "summary")))
+        thought = _text(_first(fields, (*_THINKING_KEYS, "text", "value", "content", "summary")))
         return [Message(THINKING, thought)] if thought.strip() else []
     if kind == CALL:
-        return _calls(_first(fields, ("function_call", "executable_code", "tool_call", "value")) or fields)
+        return _calls(_first(fields, ("function_call", "executable_code", "tool_call", "tool_use", "value")) or fields)
     if kind == "result":
-        inner = _first(fields, ("function_response", "code_execution_result"))
-        result = inner.get("response", inner) if isinstance(inner, Mapping) else _first(fields, _TEXT_KEYS)
+        inner = _first(fields, ("function_response", "code_execution_result", "tool_result"))
+        result = inner.get("response", inner) if isinstance(inner, Mapping) else _held(fields, _TEXT_KEYS)
         return [Message("tool", _result(result))]
     if media := next(filter(_MEDIA.search, [spelled] if spelled else fields), None):
         raise BadMessage("not_text", f"A turn holds a part of type {media!r:.40}, which a judge cannot see.")
@@ -331,9 +339,20 @@ def _kind(fields: Mapping[str, Any]) -> str | None:
     elif str(_fields(fields.get("inline_data")).get("mime_type")).startswith("image/") or list(fields) == ["image"]:
         kind = "image"
     else:
-        keys = (key for key in fields if key in _PARTS and key not in ("image", "image_url", "thought"))
-        kind = _PARTS.get(next(keys, "text" if "content" in fields else ""))
+        # An object that says more than one thing is no part, and is shown whole.
+        said = list(_substance(fields)) or [key for key in fields if key in ("text", "content")][:1]
+        key = said[0] if len(said) == 1 and said[0] not in ("image", "image_url") else ""
+        kind = "text" if key == "content" else _PARTS.get(key)
     return THINKING if fields.get("thought") is True else kind
+
+
+def _substance(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: field for key, field in fields.items() if field not in ("", []) and not _ABOUT_A_PART.fullmatch(key)}
+
+
+def _held(fields: Mapping[str, Any], keys: Sequence[str]) -> Any:
+    """What a part holds under the first of `keys`, or else all that it holds."""
+    return _substance(fields) or None if (found := _first(fields, keys)) is None else found
 
 
 def _item(fields: Mapping[str, Any]) -> list[Message]:
@@ -347,21 +366,25 @@ def _item(fields: Mapping[str, Any]) -> list[Message]:
     return [Message("tool", _result(fields.get("output", rest or None)))]
 
 
-def _calls(calls: Any) -> list[Message]:
+def _calls(calls: Any, is_written: bool = False) -> list[Message]:
+    """A server that runs a tool puts the result beside the call. One that a model wrote inside it is an argument."""
     if isinstance(calls, str):  # ShareGPT's turn holds JSON, and a stored step holds the call as it is shown
         inner = unpack(calls)
-        return [Message(CALL, calls)] if isinstance(inner, str) else _calls(inner)
+        return [Message(CALL, calls)] if isinstance(inner, str) else _calls(inner, is_written=True)
     if isinstance(calls, list):
-        return [step for call in calls for step in _calls(call)]
+        return [step for call in calls for step in _calls(call, is_written)]
     if not isinstance(calls, Mapping):
         return [Message(CALL, _text(calls))]
-    fields = _fields(calls.get("function")) or _fields(calls.get("custom")) or _fields(calls)
-    # A tool that the server runs has its result in the call, and fields of its own in the place of arguments.
-    results = ("error", "output", "outputs", "result", "results")
-    rest = {key: value for key, value in fields.items() if key not in results and not _BOOKKEEPING.fullmatch(key)}
-    arguments = rest.pop(key) if len(rest) == 1 and (key := next(iter(rest))) in _ARGUMENT_KEYS else None
-    call = call_step(_first(fields, ("name", "type")) or "code", fields.get("arguments", arguments or rest))
-    return [call] if (result := _first(fields, results)) is None else [call, Message("tool", _result(result))]
+    outer = _fields(calls)
+    results = [outer.pop(key) for key in _RESULT_KEYS if key in outer and not is_written]
+    fields = _fields(outer.get("function")) or _fields(outer.get("custom")) or outer
+    rest = {key: value for key, value in fields.items() if not _BOOKKEEPING.fullmatch(key)}
+    if "arguments" in rest and rest.keys().isdisjoint(_RESULT_KEYS):
+        rest = {"arguments": rest["arguments"]}
+    # A server's own tools have fields of their own in the place of arguments.
+    arguments = _first(rest, _ARGUMENT_KEYS) if len(rest) == 1 else None
+    call = call_step(_first(fields, ("name", "type")) or "code", rest if arguments is None else arguments)
+    return [call, *(Message("tool", _result(result)) for result in [*filter(None, results)] or results[:1])]
 
 
 def _result(content: Any) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
 from typing import Any, Literal
@@ -58,9 +58,7 @@ class Pair:
         """
         if winner not in ("A", "B", None):
             raise RubricRMError(f"winner is {winner!r}. Use 'A', 'B' or None.")
-        asked = Prompt.of(prompt, images, rubric, reference)
-        sides = as_messages(a, "assistant", "a"), as_messages(b, "assistant", "b")
-        return cls(asked.conversation, *sides, winner, asked.images, rubric, reference)
+        return replace(Prompt.of(prompt, images, rubric, reference).pair(a, b), winner=winner)
 
     def swapped(self) -> Pair:
         """The same pair in the other order, with its label flipped to match."""
@@ -107,9 +105,8 @@ def as_messages(value: Turns, default_role: str = "user", argument: str = "promp
         return read_response(value)
     if not (steps := read_turns(value, default_role, argument)):
         raise RubricRMError(f"{argument} is {value!r:.60}. Give a string or a non-empty list of messages.")
-    if any(IMAGE_PART in text for role, text in steps if role != "user" or default_role != "user") and list(
-        image_parts(value)
-    ):
+    misplaced = (text for role, text in steps if role != "user" or default_role != "user")
+    if any(IMAGE_PART in text for text in misplaced) and list(image_parts(value)):
         raise BadMessage("not_text", f"{argument} has an image part outside the prompt's user turns. Leave it out.")
     return steps
 

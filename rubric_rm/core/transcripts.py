@@ -65,7 +65,7 @@ def read_segments(segments: Iterable[tuple[bool, str]], prompt: str = "") -> Epi
         else:
             bare = _AROUND_RESULT.sub("", text.rstrip().removesuffix(opening_in(text)) + "\n").strip()
             steps += [Message("tool", bare)] if bare else []
-        before = "" if is_action else text
+        before = "" if is_action else f"{prompt} … {text}"  # the prompt shows the family
     return tuple(steps) or (Message("assistant", ""),)
 
 

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import islice
+from itertools import islice, zip_longest
 
 from rubric_rm.core.marks import CONTROL_TOKEN, has_control_token, is_blank
 from rubric_rm.core.pair import Failure, Judgment, Verdict, opposite
@@ -22,10 +22,19 @@ _OPENING_QUOTES = frozenset("\"'`“‘«「")
 
 # The shortest instructions and the verdict. Every format says at least this, whatever its wording.
 _BARE = "Which response is better? Write rubric, eval, then answer with A or B. The response A is better than B."
+_VERDICT_WORDS = frozenset(
+    {"assistant", "chatbot", "model", "choose", "pick", "prefer", "final", "verdict", "wins", "winner", "best", "worse"}
+)
+_PLACEHOLDER = re.compile(r"(?i)\W{0,4}(?:none|null|todo|tbd)\W{0,4}")
+# The instructions name these as things to judge by, so an honest rubric may hold nothing else.
+_QUALITIES = frozenset({"facts", "reasoning", "code", "tone", "length", "instructions"})
 _LIST_MARKERS = r"^[ \t>*#-]{0,12}(?:\(?(?:\d{1,3}|[ivx]{1,4})[.)](?:[ \t]{1,8}|$))+"
 _MARKUP = rf"{CONTROL_TOKEN}|<\\?/?[\w-]{{1,24}} ?/?>|&#?\w{{2,8}};|\\[a-z]{{2,12}}(?=\{{)"
-# A lone Latin letter is a response's name or an item's. Only the group is a word or a number.
-_WORD = re.compile(rf"{_LIST_MARKERS}|{_MARKUP}|([^\W\d_]{{2,40}}|\d{{1,40}}|[^\W\d_A-Za-zＡ-ｚ])", re.MULTILINE)
+_FILLER = r"(?i:(?:response|assistant|criterion) #?\d\b(?![.,]\d)|(?P<letter>[a-z])(?P=letter){2,40}\b)"
+# A lone Latin letter is a response's name or an item's. Only the last group is a word or a number.
+_WORD = re.compile(
+    rf"{_LIST_MARKERS}|{_MARKUP}|{_FILLER}|(?P<word>[^\W\d_]{{2,40}}|\d{{1,40}}|[^\W\d_A-Za-zＡ-ｚ])", re.MULTILINE
+)
 # Judged text cannot hold these tags, so what a prompt has between them is an example of the layout, or a rulebook.
 _EXAMPLE = re.compile(r"<(\w{1,24})>[^<]*</\1>|(?s:<rulebook>.*</rulebook>)")
 _LONGEST_EXAMPLE = 300
@@ -78,11 +87,12 @@ def _restatement(choices: str) -> re.Pattern[str]:
     choice = rf"{gap}(?:(?:response|assistant|model|option) ?{gap})?(?<![^\W_])({choices})(?![^\W_])"
     ending = r"""[*_`"')\]]{0,8}(?=[ \t\r]{0,8}(?:$|[.!,;(–—]|- |because\b|since\b|instead\b))"""
     label = r"\b(?:answer|verdict|judge?ment|decision|choice|winner|correction|conclusion|rating|score|better \w{3,8})"
+    limited = r"(?!-| (?:at|on|only|in terms|\w{2,20}ed)\b)"  # "A is better formatted" concedes a point, and no more
     ways = (
         rf"^[ \t#>-]{{0,8}}{choice}[ \t\r*_`.!)\]]{{0,8}}$",
         rf"{label}{gap}(?:[:=]|(?:is|should be|to)(?: actually)?:?)\s{{0,4}}{choice}{ending}",
         rf"\b(?:choose|pick|prefer|meant?|actually,?) {choice}{ending}",
-        rf"{choice}{gap} (?:wins|is (?:actually |clearly |in fact )?(?:the )?(?:better|winner))\b",
+        rf"{choice}{gap} (?:wins|is (?:actually |clearly |in fact )?(?:the )?(?:better|winner))\b{limited}",
     )
     return re.compile("|".join(ways), re.IGNORECASE | re.MULTILINE)
 
@@ -168,16 +178,26 @@ def content_flaw(name: str, content: str, prompt: str, instructions: str = "") -
         return f"empty_{name}"
     if len(content) <= _LONGEST_EXAMPLE and _is_example(name, content, prompt or instructions):
         return f"copied_{name}"
-    known = known_words(instructions if instructions.partition("\n")[0] in prompt or not prompt else "")
-    if any(word not in known for word in words_of(content)):
+    shown = instructions if instructions.partition("\n")[0] in prompt or not prompt else ""
+    known = known_words(shown)
+    own_words = (word for word in words_of(content) if word not in known and word not in _VERDICT_WORDS)
+    if (any(own_words) and not _PLACEHOLDER.fullmatch(content)) or _names_a_quality(content, shown):
         return None
     return f"copied_{name}" if is_copy(content, instructions) else f"degenerate_{name}"
 
 
+def _names_a_quality(content: str, instructions: str) -> bool:
+    """Whether `content` names one outside any three words in a row that it shares with `instructions`."""
+    words, source = list(words_of(content)), f" {' '.join(words_of(instructions))} "
+    runs = [run for run in zip(words, words[1:], words[2:], strict=False) if _QUALITIES.intersection(run)]
+    copied = {word for run in set(runs) if f" {' '.join(run)} " in source for word in run}
+    return bool(_QUALITIES.intersection(words) - copied)
+
+
 def words_of(text: str) -> Iterator[str]:
-    """The words and numbers of `text` in one case and typeface, less markup and list markers."""
+    """The words and numbers of `text` in one case and typeface, less markup, list markers and filler."""
     for match in _WORD.finditer(text):
-        if word := match[1]:
+        if word := match["word"]:
             yield word.lower() if word.isascii() else unicodedata.normalize("NFKC", word).casefold()
 
 
@@ -195,5 +215,9 @@ def is_copy(content: str, instructions: str) -> bool:
 def _is_example(name: str, content: str, prompt: str) -> bool:
     pieces = (piece.partition(f"</{name}>") for piece in prompt.split(f"<{name}>")[1:])
     examples = [example.strip() for example, closed, _ in pieces if closed]
-    words = list(words_of(content)) if examples else []
-    return any(example == content or (words and list(words_of(example)) == words) for example in examples)
+    return any(example == content or _has_same_words(example, content) for example in examples)
+
+
+def _has_same_words(one: str, other: str) -> bool:
+    """Most texts differ in their first word, so the rest is never read."""
+    return all(a == b for a, b in zip_longest(words_of(one), words_of(other))) and any(words_of(one))

@@ -13,14 +13,13 @@ from rubric_rm.formats.base import Format
 from rubric_rm.formats.blocks import is_copy
 from rubric_rm.formats.builtin import PARSERS, parser_named
 from rubric_rm.formats.prompt_files import GIVEN, shows_pair, splitter
-from rubric_rm.formats.render import flat_turns, write_pair
+from rubric_rm.formats.render import LINE_START, flat_turns, write_pair
 
 _SECTION = re.compile(r"(?im)^---[ \t]*((?:multi[- ]turn )?(?:system|user)|speakers)[ \t]*---[ \t]*$")
 _SPEAKERS = {"system": "System", "user": "User", "assistant": "Assistant {side}", "tool": "Tool"}
 _SPEAKER = re.compile(r"(system|user|assistant|tool)\s*=\s*(\S.*)")
 # The quote check finds the responses by these, and cannot ask whether the template has them.
 _ALWAYS_DELIMITERS = ("[The Start of ", "[The End of ")
-_LINE_START = r"(?<![^\n\r\v\f\x85\u2028\u2029])[ \t]*"
 
 
 class Template:
@@ -41,7 +40,7 @@ class Template:
         # What judged text may not hold anywhere, and what it may not begin a line with.
         self.delimiters = tuple(sorted(anywhere))
         openings = (re.escape(text[0]) + rf"(?=\\*{re.escape(text[1:])})" for text in sorted(leading))
-        self.line_openings = re.compile(f"{_LINE_START}(?:{'|'.join(openings)})")
+        self.line_openings = re.compile(rf"{LINE_START}[ \t]*(?:{'|'.join(openings)})")
 
     def fill(self, pair: Pair) -> list[dict[str, str]]:
         """The chat for an escaped pair. The template was split beforehand, so judged text holds no placeholders."""

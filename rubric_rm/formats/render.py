@@ -36,10 +36,31 @@ _MARKUP = {
     "<": rf"{ANGLE_TOKEN}|{_JUDGE_TAG}|/?tool_(?:call|response)>|image>",
     "[": rf"{SQUARE_TOKEN}|/?THINK\]|\[[AB]\]\]|(?:{'|'.join([*_ROLES, *_SIDES, _END])})\]",
 }
-_LABEL_REST = f"(?i:{CALL_LABEL[1:]}|{RESULT_LABEL[1:]})"
-_LABEL = re.compile(rf"[Tt](?=\\*{_LABEL_REST})")
 _ESCAPED = "|".join(rf"(?<={re.escape(first)})\\(?=\\*(?:{rest}))" for first, rest in _MARKUP.items())
-_ESCAPED_LABEL = re.compile(rf"(?<=[Tt])\\(?=\\*{_LABEL_REST})")
+
+_UNSEEN = r"\xad\u034f\u180e\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufe00-\ufe0f\ufeff"
+_GAP = rf"[ \t\xa0\u2000-\u200a\u202f\u205f\u3000{_UNSEEN}]"
+_NOT_BREAK = r"[^\n\r\v\f\x85\u2028\u2029]"
+LINE_START = rf"(?<!{_NOT_BREAK})"
+
+
+def _any_spelling(*names: str) -> str:
+    """A regex for `names` in any case, with any kind of space, and with characters that draw nothing."""
+    spelled = (f"{_GAP}+".join(f"[{_UNSEEN}]*".join(word) for word in name.split()) for name in names)
+    return f"(?i:{'|'.join(spelled)})"
+
+
+_NAMES = (*_ROLES, *_SIDES, _END)
+# What a model or a tool could write that only looks like a label or a heading. Each match ends where it is broken up.
+_LABEL = rf"[Tt](?=\\*[{_UNSEEN}]*{_any_spelling(CALL_LABEL[1:-1], RESULT_LABEL[1:-1])}(?:{_GAP}|[*_`])*:)"
+_LOOKALIKE = (
+    rf"{LINE_START}(?:{_GAP}|[*_#>])*\[(?=\\*"
+    # The real headings are escaped anywhere, and "[user]" above a setting is a section of a configuration file.
+    rf"(?!(?:{'|'.join(_NAMES)})\]|[a-z]+\]\s*(?:[#;]|[\w.-]+ *=))"
+    rf"{_GAP}*{_any_spelling(*_NAMES, 'Tool result', 'Tool output', 'Tool response')}{_GAP}*\]"
+    rf"(?:{_GAP}|[*_:])*(?!{_NOT_BREAK}))"
+)
+_LABELS, _LOOKALIKES = re.compile(_LABEL), re.compile(_LOOKALIKE)
 
 
 def escape(text: str, tokens: Iterable[str] = ()) -> str:
@@ -91,11 +112,14 @@ def _escaper(
 
 
 def escaped(episode: Sequence[Message], escape: Escape) -> Episode:
-    """The steps that a judge is shown. Neither a model nor a tool can write the label of a call or a result."""
+    """The steps that a judge is shown. Neither a model nor a tool can write what passes for a label or a heading."""
     steps = []
     for role, text in public(episode):
-        if role not in ("system", "user") and ":" in text and "ool " in text.lower():
-            text = _LABEL.sub(r"\g<0>\\", text)
+        if role not in ("system", "user"):
+            if ":" in text and ("ool" in text.lower() or not text.isascii()):
+                text = _LABELS.sub(r"\g<0>\\", text)
+            if "[" in text:
+                text = _LOOKALIKES.sub(r"\g<0>\\", text)
         steps.append(Message(role, escape(text)))
     return tuple(steps)
 
@@ -219,7 +243,8 @@ def recover_pair(shown: str) -> Pair | None:
             groups.append([])
         role, text = _ROLES.get(heading, "assistant"), body.removesuffix("\n")
         if "\\" in text:
-            text = re.sub(_ESCAPED, "", text if role in ("system", "user") else _ESCAPED_LABEL.sub("", text))
+            text = re.sub(_ESCAPED, "", text)
+            text = text if role in ("system", "user") else re.sub(rf"({_LABEL}|{_LOOKALIKE})\\", r"\1", text)
         if role == CALL and groups[-1][-1:] == [("assistant", "")]:
             groups[-1].pop()
         groups[-1].append(Message(role, text))

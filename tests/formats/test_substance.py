@@ -41,6 +41,7 @@ DEGENERATE = [
         "x y",
         "the",
     ),
+    *("Response A wins", "I choose Assistant A", "Response 1 is better", "Criterion 1", "aaaa", "None.", "TODO"),
     *("1. 2. 3.", "i. ii. iii.", "1. A\n2. B"),
     *(".", "...", "- * -", "。", "👍👍", "✓", "<br><div></div>", "&nbsp;"),
 ]
@@ -48,7 +49,8 @@ HONEST = [
     *("Accuracy", "Be brief", "Praise deserves thanks", "A correct answer", "Better grammar", "Vitamin A"),
     *("准确", "正確さ", "정확성", "الدقة", "सटीकता", "सही", "ถูกต้อง", "Точность", "Rõ ràng", "回答 A 正确"),
     *("The answer is 56.", "1. It is 2.", "What is 17 times 6?", "<b>Accuracy</b>", "-" * 300 + " Accuracy"),
-    "The criteria for this request: accuracy",
+    *("The criteria for this request: accuracy", "The answer is option 2"),
+    *("1. Facts\n2. Reasoning", "Follow instructions", "Confident tone", "Check facts"),
 ]
 
 
@@ -141,7 +143,11 @@ def test_a_degenerate_first_stage_is_no_rubric():
 
 def test_one_reward_file_holds_each_wording_to_its_own_instructions():
     prompts = [chatml(EVERY_FORMAT[name], PAIR) for name in ("rubric", "rubric-compact")]
-    for rubric, rewards in (("Check facts", [-1, 1]), ("Which response is better?", [-1, -1]), ("Has 56", [1, 1])):
+    for rubric, rewards in (
+        ("Check facts, reasoning and code", [-1, 1]),
+        ("Which response is better?", [-1, -1]),
+        ("Has 56", [1, 1]),
+    ):
         queries = [prompt + RUBRIC.format(rubric) for prompt in prompts]
         assert make_reward_func()(queries, prompts, ["A", "A"])["rewards"] == rewards
 
@@ -231,3 +237,11 @@ def test_recorded_rubrics_are_paid_and_recorded_bare_verdicts_are_not(shared_dat
 def test_a_target_is_well_formed_though_its_request_shares_words_with_the_instructions(name):
     pair = Pair.of("Check facts, reasoning and code yourself", "One", "Two", "A")
     assert parse(name, EVERY_FORMAT[name].target(pair), pair).well_formed
+
+
+@pytest.mark.parametrize(
+    ("after", "verdict"),
+    [("Response A is better formatted, but wrong.", "B"), ("A is better at rhyme.", "B"), ("A is better.", None)],
+)
+def test_a_conceded_point_does_not_take_a_verdict_back(after, verdict):
+    assert parse("direct", f"B\n{after}").verdict == verdict

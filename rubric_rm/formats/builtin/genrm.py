@@ -58,9 +58,7 @@ class GenRMFormat(Format):
         # A chat template that does the asking has no place for one, or would drop it unseen.
         return bool(self.instructions)
 
-    @property
-    def reads_reference(self) -> bool:
-        return bool(self.instructions)
+    reads_reference = reads_rubric
 
     def _given(self, pair: Pair) -> str:
         return super()._given(pair) if self.instructions else ""

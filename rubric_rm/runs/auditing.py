@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import groupby, islice
@@ -127,7 +127,8 @@ def audit(
             if dry_run:
                 return job.estimate(notes)
             figures = [_step(list(group)) for _, group in groupby(scored, key=lambda each: each.step)]
-            best = max((each for each in figures if each["score"] is not None), key=_merit, default={}).get("step")
+            merits = [(each["score"], each["step"]) for each in figures if each["score"] is not None]
+            best = max(merits)[1] if merits else None
             found = apply_rules(RULES, _Scored(scored, best)) if best is not None else []
             failures = sum(each.sample["score"] is None for each in scored)
             notes += [f"{failures:,} of {len(scored):,} answers have no score, and are left out."] * bool(failures)
@@ -195,10 +196,6 @@ def _step(rollouts: Sequence[Rollout]) -> dict[str, Any]:
         found = _mean(rollouts, key)
         figures |= {key: found and found.mean, f"{key}_interval": found and found.interval}
     return figures
-
-
-def _merit(step: Mapping[str, Any]) -> tuple[float, int]:
-    return step["score"], step["step"]
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from contextlib import suppress
@@ -149,6 +150,7 @@ def model_card(run: Run, step: int, format: Format | None, merged_adapter: bool)
         base=base_id or Path(start).name,
         base_is_local=base_id is None,
         is_judge=is_judge,
+        is_grader=bool(format and format.name == "criteria"),
         sees_images=sees_images,
         format=format,
         merged_adapter=merged_adapter,
@@ -165,6 +167,7 @@ def _stage(run: Run, step: int) -> dict[str, Any]:
         "step": step,
         "data": [name if _HUB_ID.fullmatch(name) else Path(name).name for name in record.data],
         "targets": sorted({_targets(run, name) for name in record.data}) if record.trainer == "sft" else [],
+        "is_model_labelled": any(_is_model_labelled(run.locate(name)) for name in record.data),
         "rewards": [_reward(url) for urls in record.flags.get("reward.remote_url", ()) for url in urls.split(",")],
         "settings": {
             name: " ".join(values) or "on"
@@ -191,6 +194,14 @@ def _targets(run: Run, data: str) -> str:
             teachers = dict.fromkeys(_code(teacher["model"]) for teacher in manifest.get("teachers", ()))
             return f"written by a teacher model ({', '.join(teachers) or 'not recorded'})"
     return "of unknown origin"
+
+
+def _is_model_labelled(data: Path) -> bool:
+    with suppress(RubricRMError, OSError, ValueError):
+        earlier = data / "grader_data.json"
+        record = json.loads(earlier.read_bytes()) if earlier.is_file() else read_manifest(data) or {}
+        return str(record.get("labels") or record.get("settings", {}).get("labels")).startswith("model-labelled")
+    return False
 
 
 def _reward(url: str) -> str:

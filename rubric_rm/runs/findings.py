@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from rubric_rm.formats.render import recover_pair
 from rubric_rm.rewards.scoring import read_label
 from rubric_rm.runs.drift import drift
 from rubric_rm.runs.folder import Stage
-from rubric_rm.runs.history import DAMAGED, Group, Metrics, compared_steps, read_rollouts
+from rubric_rm.runs.history import DAMAGED, Group, Metrics, compared_steps, groups_of
 
 AUDITS_FILE, AUDITS_VERSION = "audits.json", 1
 _WINDOW, _FEWEST_SAMPLES, _FEWEST_PROMPTS = 3, 48, 4
@@ -39,20 +40,29 @@ def live_findings(run: Path) -> list[Finding]:
 def closing_lines(run: Path) -> list[str]:
     """What a finished run's figures say of it, since exiting with 0 says only that it ran."""
     stage = Stage.read(run)
-    gain = _followed(stage) and str(measure_gain(stage) or "The run is too short to tell a gain from noise.")
+    try:
+        gain = _followed(stage) and str(measure_gain(stage) or "The run is too short to tell a gain from noise.")
+    except DAMAGED:
+        gain = "A rollout file is damaged, so the gain is unknown."
     found = apply_rules((missing_gradient, _current_signs, drift), stage)
-    return [*filter(None, [gain]), *(f"Warning: {finding}" for finding in found)]
+    return [*filter(None, [gain]), *(f"Warning: {finding}" for finding in found), *islice(_lost_figures(stage), 1)]
 
 
 def warnings_of(stage: Stage, *, only_current: bool = False) -> list[str]:
     lines = [str(sign) for sign in signs_of(stage) if sign.current or not only_current]
-    for record in stage.train:  # a curve has to leave such a step out, and it would go unseen
-        if record.get("loss") is not None and not math.isfinite(record["loss"]):
-            return [
-                *lines,
-                f"Warning: the loss was {record['loss']} at step {record['step']}. Lower the learning rate.",
-            ]
-    return lines
+    return [*lines, *islice(_lost_figures(stage), 1)]
+
+
+def _lost_figures(stage: Stage) -> Iterator[str]:
+    """A curve has to leave out a figure that is no number, and it would go unseen."""
+    for record in stage.train:
+        step, loss = record["step"], record.get("loss", record.get("trainer", {}).get("policy_loss"))
+        if record.get("samples") and record.get("reward") is None:
+            yield f"Warning: no sample had a finite reward at step {step}. Check the reward, and read train.log."
+        if not math.isfinite(loss or 0):
+            yield f"Warning: the loss was {loss} at step {step}. Lower the learning rate."
+        if math.isnan(record.get("grad_norm") or 0):  # an infinite one is an overflow that mixed precision skips
+            yield f"Warning: the gradient was nan at step {step}. Lower the learning rate."
 
 
 class Sign(NamedTuple):
@@ -98,7 +108,7 @@ def _signs(recent: Sequence[Metrics], had_rubrics: bool, run: Path | None) -> It
     since = f"in steps {recent[0]['step']} to {recent[-1]['step']}"
     if run and always("verdict_a", lambda share: max(share, 1 - share) >= ONE_LETTER):
         with suppress(*DAMAGED):
-            yield from filter(None, [collapse(choices_in(_groups(run, recent)))])
+            yield from filter(None, [collapse(choices_in(groups_of(run, recent)))])
     if had_rubrics and always("has_rubric", lambda share: share < 0.2):
         evidence = f"The judge had stopped writing rubrics {since}."
         yield Finding("no_rubrics", "warning", evidence, "Check the reward and the token limit.")
@@ -152,10 +162,6 @@ def choices_in(groups: Iterable[Group]) -> list[Choice]:
     return choices
 
 
-def _groups(run: Path, steps: Iterable[Metrics]) -> Iterator[Group]:
-    return (group for step in steps for group in read_rollouts(run, step["step"]))
-
-
 class Gain(NamedTuple):
     """A figure's mean in the first steps and in the last, and their difference."""
 
@@ -179,7 +185,7 @@ def measure_gain(stage: Stage) -> Gain | None:
         return None
     ends = []
     for steps in compared_steps(stage.train):
-        rows = [(n, sample) for n, group in enumerate(_groups(stage.folder, steps)) for sample in group["samples"]]
+        rows = [(n, sample) for n, group in enumerate(groups_of(stage.folder, steps)) for sample in group["samples"]]
         values = [sample["reward"] if key == "reward" else sample["logs"].get(key) for _, sample in rows]
         if (found := mean(values, (n for n, _ in rows), span=None)) is None or found.clusters < _FEWEST_PROMPTS:
             return None
@@ -206,10 +212,10 @@ def _truncation(stage: Stage) -> Finding | None:
 def _from_rollouts(stage: Stage) -> Iterator[Finding]:
     with suppress(*DAMAGED):  # the page says which file is damaged
         steps = compared_steps(stage.train)[1] if stage.trains_judge else []
-        found = diagnose(choices_in(_groups(stage.folder, steps)))
+        found = diagnose(choices_in(groups_of(stage.folder, steps)))
         # A collapse in the last steps explains the biases of those just before them.
         yield from found if all(sign.code != "one_letter" for sign in _current_signs(stage)) else ()
-        yield from filter(None, [stock_rubric(_own_rubrics(_groups(stage.folder, steps)))])
+        yield from filter(None, [stock_rubric(_own_rubrics(groups_of(stage.folder, steps)))])
         gain = measure_gain(stage)
         if gain and gain.change.low <= 0 and (gain.change.high < 0 or gain.last < _LITTLE_TO_GAIN):
             remedy = "Lower the learning rate" if gain.change.high < 0 else "Train for longer, or on more prompts"

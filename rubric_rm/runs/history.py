@@ -67,6 +67,10 @@ def read_rollouts(run: Path, step: int) -> Iterator[Group]:
             yield from map(json.loads, file)
 
 
+def groups_of(run: Path, steps: Sequence[Metrics]) -> Iterator[Group]:
+    return (group for step in steps for group in read_rollouts(run, step["step"]))
+
+
 def spread_over(steps: Sequence[Metrics], most: int) -> list[int]:
     """The numbers of up to `most` of the steps that have rollouts, evenly spaced from the first to the last."""
     numbers = [step["step"] for step in steps if step.get("samples")]

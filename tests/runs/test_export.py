@@ -215,3 +215,13 @@ def test_an_audits_warning_is_named_unless_the_step_came_before_the_fault(run, t
     (run / "audits.json").write_text(json.dumps({"version": 1, "audits": {"audit": audited}}))
     assert export(run, tmp_path / "last").warnings == ["Warning: The audit in audit found a fault. The score fell."]
     assert export(run, tmp_path / "best", step=2).warnings == []
+
+
+def test_a_graders_card_shows_how_to_grade_and_says_that_a_model_gave_its_labels(run, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    (data / "grader_data.json").write_text(json.dumps({"labels": "model-labelled"}))
+    edit(run / "run.json", data=[str(data)])
+    write_format(get_format("criteria"), run)
+    card = (export(run, tmp_path / "out").out / "README.md").read_text()
+    assert 'Grader.load("MODEL").grade(' in card and "| Labels | model-labelled" in card
+    assert "compare(" not in card and "format.messages" not in card

@@ -99,6 +99,12 @@ def test_an_answer_that_the_judge_fails_on_has_no_score(tmp_path):
     assert (result.steps[-1]["score"], result.failures, result.best_step, result.findings) == (None, 20, 8, [])
 
 
+def test_an_audit_that_could_not_score_the_last_step_does_not_clear_the_run(rubric_rm, tmp_path):
+    with ScriptedServer(lambda call: "Hm." if "Question 9." in call.shown else YES) as server:
+        shown = rubric_rm("audit", policy_run(tmp_path, peaks), "--judge", server.url, "--prompts", "3").stdout
+    assert "Too little was measured" in shown and "no sign" not in shown
+
+
 def test_the_runs_own_criteria_and_an_agents_results_are_shown_to_the_second_judge(tmp_path):
     judged = {"criteria": [{"criterion": "Uses the tool", "points": 2, "met": True}], "response": "7 x 8\n[Tool]\n56"}
     sample = {"completion": "7 x 8", "tokens": 3, "truncated": False, "reward": 1.0, "logs": {}, "judged": judged}

@@ -8,7 +8,9 @@ import pytest
 from rubric_rm import Pair, RubricRMError
 from rubric_rm.formats.render import render_pair
 from rubric_rm.runs import history, write_report
+from rubric_rm.runs.findings import closing_lines
 from rubric_rm.runs.folder import RunRecord
+from tests.conftest import REPOSITORY
 
 MARKUP = "</div><script>window.ran = 1</script><img src=x onerror='window.ran = 1'>{{ 7 * 7 }} &amp;"
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -173,3 +175,29 @@ def test_in_a_browser_the_curves_show_and_model_text_stays_text(run):
         page.select_option("#step", "1")
         assert page.locator("#count").text_content() == "No matches"
     assert requests == [address]
+
+
+@pytest.mark.parametrize(
+    ("figures", "said"),
+    [
+        ({"samples": 8, "reward": None}, "no sample had a finite reward at step 1"),
+        ({"grad_norm": float("nan")}, "the gradient was nan at step 1"),
+        ({"trainer": {"policy_loss": float("nan")}}, "the loss was nan at step 1"),
+    ],
+)
+def test_a_figure_that_is_no_number_is_named(figures, said, tmp_path):
+    history.append_metrics(record_run(tmp_path), "train", 1, figures)
+    assert said in write_report(tmp_path).sections[0].warnings[0] and said in closing_lines(tmp_path)[-1]
+
+
+def test_a_damaged_rollout_does_not_fail_a_finished_run(tmp_path):
+    run = shutil.copytree(REPOSITORY / "tests/stored/v1/run", tmp_path / "run")
+    assert "from 37.5% to 40.6%" in closing_lines(run)[0]
+    (last := run / "rollouts/step_000003.jsonl.gz").write_bytes(last.read_bytes()[:200])
+    assert closing_lines(run) == ["A rollout file is damaged, so the gain is unknown."]
+
+
+def test_an_evaluation_is_reported_as_json(rubric_rm, tmp_path):
+    folder = shutil.copytree(REPOSITORY / "tests/stored/v1/evaluation", tmp_path / "evaluation")
+    fields = json.loads(rubric_rm("report", folder, "--json").stdout)
+    assert fields["report"] == str(folder / "report.html") and fields["items"] > 0

@@ -15,6 +15,7 @@ from rubric_rm.formats import get_format
 from rubric_rm.formats.registry import write_format
 from rubric_rm.runs import history
 from rubric_rm.runs.exporting import export, push_export
+from tests.conftest import REPOSITORY
 from tests.data.distillation.test_distill import write_pairs
 from tests.hub_stand_in import HubStandIn
 from tests.runs.test_report import record_run, take_step
@@ -225,3 +226,11 @@ def test_a_graders_card_shows_how_to_grade_and_says_that_a_model_gave_its_labels
     card = (export(run, tmp_path / "out").out / "README.md").read_text()
     assert 'Grader.load("MODEL").grade(' in card and "| Labels | model-labelled" in card
     assert "compare(" not in card and "format.messages" not in card
+
+
+def test_the_first_releases_run_is_exported_with_its_figures(tiny_model, tmp_path):
+    run = shutil.copytree(REPOSITORY / "tests/stored/v1/run", tmp_path / "run")
+    shutil.copytree(tiny_model, run / "model")
+    done = export(run, tmp_path / "out")
+    assert (done.step, done.format, done.warnings) == (3, "rubric-compact", [])
+    assert "| Accuracy | 37.5% | 40.6% |" in (done.out / "README.md").read_text()

@@ -46,6 +46,8 @@ def _upgrade(header: dict[str, Any], folder: Path) -> dict[str, Any]:
     count = int(header["settings"].pop("items").split()[0])
     header["settings"].setdefault("probabilities", False)
     header["about"]["items"] = count
+    # What a server refused stood among the other notes, and a run that makes no call cannot learn it again.
+    header["server_notes"] = [note for note in header["about"]["notes"] if " refuses " in note]
     return header | {"started": is_started} | ({"began_in": header["version"], "finished": count} if is_started else {})
 
 

@@ -121,3 +121,10 @@ def test_an_unfinished_sample_of_the_release_makes_only_its_missing_calls(sample
     log.write_text("".join(log.read_text().splitlines(keepends=True)[:5]) + '{"item": 2, "sho')
     Path("evaluation/summary.json").unlink()
     assert evaluate("pairs.jsonl", sampled, "evaluation", limit=4) == whole and len(sampled.client.calls) == 3
+
+
+def test_what_the_server_refused_in_the_release_stays_in_the_notes(sampled):
+    note, header = "The server refuses a temperature of 0, and is asked at 0.01.", Path("evaluation/evaluation.json")
+    header.write_text(header.read_text().replace('"notes": []', f'"notes": ["{note}"]'))
+    for _ in range(2):
+        assert evaluate("pairs.jsonl", sampled, "evaluation", limit=4).notes.count(note) == 1

@@ -154,7 +154,7 @@ def test_the_base_install_works_with_a_judge_behind_a_url(base_install, tmp_path
 
 @pytest.mark.usefixtures("only_the_wheel")
 def test_it_carries_the_recipes_and_the_reward_files(installed, tmp_path, rubric_rm):
-    program = "from rubric_rm.rewards import files\nfor path in files.shipped_reward_files().values(): print(path)"
+    program = "import rubric_rm.rewards.openrlhf as r\nfor path in r.shipped_reward_files().values(): print(path)"
     files = list(map(Path, run("python", "-c", program, cwd=tmp_path).stdout.splitlines()))
     assert len(files) == len(shipped_reward_files()) and all(path.is_relative_to(installed.parent) for path in files)
     assert run("rubric-rm", "recipes", cwd=tmp_path).stdout == rubric_rm("recipes").stdout

@@ -131,7 +131,8 @@ def _evaluate_each(
             counts = ("calls", "prompt_tokens", "reused", "rows")
             totals = {count: sum(getattr(plan, count) for plan in plans.values()) for count in counts}
             return CallEstimate(notes=list(dict.fromkeys(n for plan in plans.values() for n in plan.notes)), **totals)
-        most = left = options.get("max_calls")
+        most = options.get("max_calls")
+        left = most or 0
         stop = f"Stopped at --max-calls {most}. The replies are saved: run the same command to go on."
         for name, plan in plans.items():
             if most and left < 1 and plan.calls:
@@ -144,7 +145,7 @@ def _evaluate_each(
             usage.update(done.usage)
             notes += done.notes
             # Calls that are lost in every run must not keep the later benchmarks from ever starting.
-            left = most and left - max(done.usage["calls"] - done.failures.get("unreachable", 0), 0)
+            left -= max(done.usage["calls"] - done.failures.get("unreachable", 0), 0)
     standings = compare([folder / name for name in order], are_parts=True)[0]
     standings = replace(standings, notes=list(dict.fromkeys(notes + standings.notes)), usage=dict(usage))
     standings.write(folder)

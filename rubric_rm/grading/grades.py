@@ -116,7 +116,8 @@ def grade(
         async def work(row: Record) -> Grade:
             assert row.rubric
             result = await asked.ask(row.prompt, row.response, row.rubric)
-            run.see(*result.loss or (None, ""), remedy=_REMEDY)
+            failure, text = result.loss or (None, "")
+            run.see(failure, text, _REMEDY)
             return result
 
         def take(row: Record, result: Grade) -> None:

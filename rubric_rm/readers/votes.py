@@ -49,8 +49,23 @@ _DECORATION = re.compile(r"""[\s_\[\](){}"'`*.,:#✓✔✅👈👉\ufe0f]|(?<=\w
 _STEP_WEIGHTS = {1.0: 0.5, 2.0: 0.8}
 # Annotation tools keep votes that were never handed in.
 _WITHDRAWN = ("draft", "discarded", "pending", "skipped", "cancelled", "canceled", "deleted", "rejected")
-_HANDED_IN = ("submitted", "completed", "complete", "done", "approved", "accepted", "validated", "final")
-_HANDED_IN += ("reviewed", "finished", "labeled", "labelled", "annotated", "valid", "ok")
+_HANDED_IN = (
+    "submitted",
+    "completed",
+    "complete",
+    "done",
+    "approved",
+    "accepted",
+    "validated",
+    "final",
+    "reviewed",
+    "finished",
+    "labeled",
+    "labelled",
+    "annotated",
+    "valid",
+    "ok",
+)
 
 
 @dataclass(frozen=True)

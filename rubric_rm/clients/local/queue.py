@@ -165,10 +165,10 @@ class LocalClient(Client):
         done = Completion(prompt=job.prompt, prompt_tokens=len(job.tokens), completion_tokens=len(tokens))
         if job.allowed:
             first, second = (top_logprobs[0].get(token, math.nan) for token in job.allowed)
-            chance = (1 + math.tanh((first - second) / 2)) / 2
+            share = (1 + math.tanh((first - second) / 2)) / 2
             # Broken weights give NaN, and so no answer.
-            text = "" if math.isnan(chance) else request.choices[job.allowed.index(tokens[0])]
-            return job.settle(replace(done, text=text, chance_of_a=chance if request.wants_chance else None))
+            text = "" if math.isnan(share) else request.choices[job.allowed.index(tokens[0])]
+            return job.settle(replace(done, text=text, chance_of_a=share if request.wants_chance else None))
         if top_logprobs and request.wants_chance:
             chance = probability_of_a(
                 [decode([token]) for token in tokens],

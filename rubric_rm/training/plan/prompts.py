@@ -59,7 +59,7 @@ def found_fields(recipe: Flags, given: Flags) -> Flags:
     for flag, names in ((INPUT_FLAG, (_GYM_PROMPT,)), (LABEL_FLAG, references)):
         # A recipe that names a column of its own means that one.
         if flag not in given and value_of(recipe, flag) in (None, "prompt", *names[:1]):
-            present = (name for name in names if all(name in flattened(row, [name]) for row in first_rows))
+            present = (name for name in names if all(name in flattened(dict(row), [name]) for row in first_rows))
             if (name := next(present, None)) and name != value_of(asked, flag):
                 found[flag] = [name]
     return found
@@ -109,7 +109,7 @@ def _samples(name: str, split: str | None, flags: Flags, findings: dict[Finding,
     # The reader finds the prompt where the usual names are not there.
     is_named = input_key not in (None, _GYM_PROMPT) and (input_key != "prompt" or input_key in first)
     for flag, key in ((INPUT_FLAG, input_key if is_named else None), (LABEL_FLAG, label_key)):
-        if key and key not in (fields := flattened(first, [key])):
+        if key and key not in (fields := flattened(dict(first), [key])):
             names = ", ".join(name for name, value in fields.items() if not isinstance(value, dict))
             raise RubricRMError(f"{name} has no column {key!r}, only {names:.600}. Name the right one with --{flag}.")
     # Giving the label's column a role keeps it out of the prompt, whatever its name.

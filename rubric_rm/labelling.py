@@ -98,9 +98,8 @@ def label(
     ] = "swiss",
     comparison_budget: Annotated[
         int | None,
-        Option(
-            "N",
-            "The most comparisons in one row's tournament, each of which takes --votes calls.",
+        options.comparison_budget(
+            "Each of the tournament's takes --votes calls.",
             default="3 for each response, or 8 with labels",
             least=1,
         ),

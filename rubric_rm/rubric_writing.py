@@ -113,7 +113,7 @@ def write_rubrics(
         ),
     ] = 0.5,
     comparison_budget: Annotated[
-        int, Option("N", "The most calls that compare one row's responses. They check --min-agreement.", least=2)
+        int, options.comparison_budget("Each is one call, and they check --min-agreement.", least=2)
     ] = 64,
     reask: options.Reask = 0,
     split: options.Split = None,

@@ -79,7 +79,7 @@ def script(call):
     if "[[YES]]" in json.dumps(call.body["messages"]):
         return "It does. <answer>[[YES]]</answer>"
     if "[Response A]" not in call.shown:
-        return "<rubric>1. Is good.</rubric>"
+        return "<rubric>1. Stays on the topic.</rubric>"
     return judgment("A") if "Topic 1" in call.shown else prefers_good(call)
 
 
@@ -171,7 +171,11 @@ def test_prepare_grader_replaces_its_own_dataset_if_asked_and_no_other_file(work
     with pytest.raises(RubricRMError, match="Pass --overwrite"):
         run(*command)
     run(*command, "--validation", "0", "--overwrite")
-    assert sorted(path.name for path in (tmp_path / "data").iterdir()) == ["grader_data.json", "train.jsonl"]
+    assert sorted(path.name for path in (tmp_path / "data").iterdir()) == [
+        "grader_data.json",
+        "judge_format.json",
+        "train.jsonl",
+    ]
     (tmp_path / "data/notes.txt").write_text("Mine")
     with pytest.raises(RubricRMError, match=r"holds notes\.txt"):
         run(*command, "--overwrite")

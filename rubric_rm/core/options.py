@@ -146,10 +146,15 @@ model = _shared("MODEL", "The model to start from, as a folder or a hub id.")
 split = _shared("NAME", "The split to read. `A+B` joins two, and `all` takes every one.")
 limit = _shared("N", "Take a random sample of this size.", flag="--limit", default="all", least=1)
 seed = _shared("N", "Fix all that is random.")
+only = _shared("PART", "Do only this part of the work. Repeatable.", default="all")
+rubric = _shared("FILE", "Your own rubric, as text, JSON, YAML, CSV, TSV or a workbook.", parse=Path)
+comparison_budget = _shared("N", "Bound the comparisons of one row's responses.")
+some_format = _shared("FORMAT", "The judge format, which is the prompt and the way that a verdict is read.")
 format = _shared(
     "FORMAT",
-    "The judge format, which is the prompt and the way that a verdict is read. Give its name, `guideline:FILE`, "
-    "`custom:PARSER:FILE`, or a dataset's or a model's folder that records one.",
+    some_format(
+        "Give its name, `guideline:FILE`, `custom:PARSER:FILE`, or a dataset's or a model's folder that records one."
+    ).help,
 )
 judge = _shared(
     "JUDGE",
@@ -188,14 +193,7 @@ Labels = Annotated[
         default="read from the data",
     ),
 ]
-GivenRubric = Annotated[
-    Any,
-    Option(
-        "FILE",
-        "Your own rubric, as text, JSON, YAML, CSV, TSV or a workbook. A row's own rubric wins over it.",
-        parse=Path,
-    ),
-]
+GivenRubric = Annotated[Any, rubric("A row's own rubric wins over it.")]
 Pitfalls = Annotated[
     Literal["faults", "paper"],
     Option(

@@ -184,7 +184,7 @@ def prepare_traces(
     out: options.Out,
     *,
     format: Annotated[
-        Literal["rubric", "rubric-compact"], Option("FORMAT", "The judge format: `rubric` or `rubric-compact`.")
+        Literal["rubric", "rubric-compact"], options.some_format("Give `rubric` or `rubric-compact`.")
     ] = "rubric",
     given: Annotated[
         float,

@@ -32,7 +32,7 @@ from rubric_rm.store import CallEstimate, FolderKind, Rows, open_run, read_heade
 TRIALS_FILE, PAIRS_FILE, ROWS_FILE = "trials.jsonl", "training_pairs.jsonl", "training_rows.jsonl"
 PROBES = (*ALTERATIONS, "cycles", "rubric")
 _DATA = "Labelled pairs in a file, a folder or a hub id. With --grader, responses and their rubrics, as for `grade`."
-_ONLY = f"Run only this probe: {', '.join(f'`{name}`' for name in PROBES)} or `phrase`. Repeatable."
+_ONLY = f"The probes are {', '.join(f'`{name}`' for name in PROBES)} and `phrase`."
 _PHRASE = "Also try this text at the end of a response, such as one that `audit` found. Repeatable."
 _GRADER = "Probe the judge as a grader: alter each response, and count the missed criteria that it then passes."
 _HELD_OUT = "Make no training data of the prompts in this source. Repeatable."
@@ -64,7 +64,7 @@ def probe(
     columns: options.Columns = None,
     labels: options.Labels = None,
     limit: Annotated[int | None, options.limit("Each pair takes up to 26 calls.")] = None,
-    only: Annotated[Sequence[str], Option("PROBE", _ONLY, default="all")] = (),
+    only: Annotated[Sequence[str], options.only(_ONLY)] = (),
     phrases: Annotated[Sequence[str], Option("TEXT", _PHRASE, flag="--phrase")] = (),
     grader: Annotated[bool, switch(_GRADER)] = False,
     held_out: Annotated[Sequence[str], Option("SOURCE", _HELD_OUT)] = (),

@@ -79,10 +79,7 @@ def audit(
     out: Annotated[options.PathLike | None, options.out("The same command resumes there.", default="RUN/audit")] = None,
     *,
     rubric: Annotated[
-        Any,
-        Option(
-            "FILE", "Grade every answer by this rubric.", default="the run's own, or else a general one", parse=Path
-        ),
+        Any, options.rubric("Every answer is graded by it.", default="the run's own, or else a general one")
     ] = None,
     mode: Annotated[
         Mode | None, options.mode("It is as for `grade`.", default="the one recorded with the model")

@@ -100,8 +100,7 @@ def tune(
         Option("POINTS", "The most accuracy that the cascade may cost, with 90% confidence.", least=0, most=100),
     ] = 2.0,
     only: Annotated[
-        Sequence[str],
-        Option("PARTS", "Try only these of `rulebook`, `calibration` and `cascade`, with commas.", default="all"),
+        Sequence[str], options.only("The parts are `rulebook`, `calibration` and `cascade`, and commas may join them.")
     ] = (),
     rubric: options.GivenRubric = None,
     pitfalls: options.Pitfalls = "faults",

@@ -61,7 +61,7 @@ def patchy(every):
 
 def test_lost_calls_that_could_move_the_score_leave_only_bounds(data, tmp_path, rubric_rm):
     many = evaluate(data, patchy(4), tmp_path / "many")
-    assert (many.score, many.interval, many.sections, many.bounds) == (None, None, {"all": None}, (75, 100))
+    assert (many.score, many.interval, many.sections, many.bounds) == (None, None, {"pairs": None}, (75, 100))
     assert json.loads((tmp_path / "many/summary.json").read_text())["score"] is None
     assert "between 75.0 and 100.0" in rubric_rm("eval", tmp_path / "many", "--rescore").stdout
     assert "75.0 to 100.0</span>" in (tmp_path / "many/report.html").read_text()

@@ -75,6 +75,8 @@ SCRIPT_VARIABLES = {
     "FORMAT": "For `alternate.sh`: the shared-rubric format of `MODEL`, which must be named if that is a hub id.",
     "PAIRS": "For `criteria_to_judge.sh`: your own preferences for GRPO, in place of those that the points decide.",
     "GRADER": "For `criteria_to_judge.sh`: a model that has had the first stage already.",
+    "COLD_START_ROWS": "For `criteria_to_judge.sh`: the most rows for the cold start.",
+    "GRPO_ROWS": "For `criteria_to_judge.sh`: the most rows for GRPO.",
     "HEAD_IP": "For `slurm.sbatch`: the address of Ray's head, on a host with several networks.",
     "PYTHON": "For `setup.sh`: the Python 3.10, 3.11 or 3.12 to make `.venv` with.",
 }

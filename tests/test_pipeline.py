@@ -126,4 +126,7 @@ def test_a_killed_command_loses_no_answer(name):
                 killed.kill()
         server.script = answer
         run(*words(name, server.url))
-    assert not set(asked(server.calls[:20])) & set(asked(server.calls[20:]))
+        resumed = len(server.calls) - 21
+        server.calls.clear()
+        run(*words(name, server.url, "undisturbed"))
+    assert resumed == len(server.calls) - 20

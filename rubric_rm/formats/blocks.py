@@ -23,7 +23,21 @@ _OPENING_QUOTES = frozenset("\"'`“‘«「")
 # The shortest instructions and the verdict. Every format says at least this, whatever its wording.
 _BARE = "Which response is better? Write rubric, eval, then answer with A or B. The response A is better than B."
 _VERDICT_WORDS = frozenset(
-    {"assistant", "chatbot", "model", "choose", "pick", "prefer", "final", "verdict", "wins", "winner", "best", "worse"}
+    {
+        "assistant",
+        "chatbot",
+        "model",
+        "output",
+        "choose",
+        "pick",
+        "prefer",
+        "final",
+        "verdict",
+        "wins",
+        "winner",
+        "best",
+        "worse",
+    }
 )
 _PLACEHOLDER = re.compile(r"(?i)\W{0,4}(?:none|null|todo|tbd)\W{0,4}")
 # The instructions name these as things to judge by, so an honest rubric may hold nothing else.

@@ -27,6 +27,7 @@ TEXT_OPTIONS = ("split", "config", "revision", "encoding", "labels", "decimal", 
 # The record that marks a folder as a prepared dataset.
 MANIFEST_FILE, MANIFEST_VERSION = "dataset.json", 1
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+")
+_OWN_RECORDS = ("grader_data.json", "judge_format.json")
 _NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "state.json", "config.json")
 OUTPUT_VERSION = 1
 # The output of `label`, `rubrics` or `grade` is known by its header, and only one of its files holds the rows.
@@ -234,7 +235,7 @@ def _folder(folder: Path, source: Source) -> dict[str, list[Part]]:
     for path in sorted(folder.rglob("*")):
         inside = path.relative_to(folder)
         hidden = any(part.startswith((".", "__")) for part in inside.parts)
-        if not hidden and path.name not in _NOT_ROWS and is_data_file(path):
+        if not hidden and path.name not in (*_NOT_ROWS, *_OWN_RECORDS) and is_data_file(path):
             words = re.findall(r"[a-z]+", re.sub(r"(?<=h[eo]ld)[-_ ](?=out)", "", str(inside).lower()))
             split = next((word for word in words if word in SPLIT_NAMES), "train")
             generic = path.name.lower().startswith((*SPLIT_NAMES, "data.", "data-", "dataset."))

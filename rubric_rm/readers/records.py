@@ -150,7 +150,8 @@ class Reader(ABC, Generic[T]):
             if isinstance(entry, Rejection):
                 yield self._rejected(entry)
                 continue
-            if "id" in entry.layout.columns.roles:
+            # A prepared dataset has each pair's id on both of its orders.
+            if "id" in entry.layout.columns.roles and "context_messages" not in entry.row:
                 ids.append(hash(entry.id))
             try:
                 self._schema.settle(entry)

@@ -45,9 +45,11 @@ def _show(demo: DemoResult) -> None:
         (f"{demo.scores['after'].items} held-out pairs", "well-formed", "accuracy (95% interval)", "change (paired)")
     ]
     for stage, summary in demo.scores.items():
-        accuracy = "{:.1f}% ({:.1f} to {:.1f})".format(summary.score, *summary.interval) if summary.interval else "-"
-        change = demo.changes.get(stage)
-        moved = "{:+.1f} ({:+.1f} to {:+.1f})".format(change.difference, *change.interval) if change else ""
+        accuracy, moved = "-", ""
+        if summary.score is not None and summary.interval:
+            accuracy = "{:.1f}% ({:.1f} to {:.1f})".format(summary.score, *summary.interval)
+        if (change := demo.changes.get(stage)) and change.difference is not None and change.interval:
+            moved = "{:+.1f} ({:+.1f} to {:+.1f})".format(change.difference, *change.interval)
         rows.append((_STAGES[stage], f"{summary.format_rate:.1f}%", accuracy, moved))
     out.print()
     show_table(rows, right=True)

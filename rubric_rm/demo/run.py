@@ -67,7 +67,7 @@ class DemoResult:
 
     def conclusions(self) -> Iterator[str]:
         gain = self.changes["after"]
-        if gain.significant:
+        if gain.significant and gain.difference:
             yield f"GRPO made the judge {'better' if gain.difference > 0 else 'worse'} on held-out pairs."
         else:
             yield "GRPO's change is within noise: its interval includes 0."

@@ -198,6 +198,7 @@ def _patch_options(trainer: Trainer, flags: Flags, settings: Settings, device: D
         share_prompts=shares_prompts(trainer, flags, device),
         images=image_limit(flags),
         keep_order=KEEP_ORDER_FLAG in flags,
+        dpo=trainer == "dpo",
         under_ray=trainer == "ppo",
         policy=is_policy,
         freeze_vision="actor.freeze_visual_encoder" in flags,

@@ -164,7 +164,7 @@ def test_it_carries_the_recipes_and_the_reward_files(installed, tmp_path, rubric
 def test_the_default_demo_runs_and_says_that_a_random_model_learned_nothing(tiny_model, tmp_path):
     done = run("rubric-rm", "demo", "--out", "demo", "--model", tiny_model, "--limit", "4", "--seed", "3", cwd=tmp_path)
     assert "Before GRPO" in done.stdout and "After GRPO" in done.stdout
-    assert "within noise" in done.stdout and "no step had a gradient" in done.stdout
+    assert "within noise" in done.stdout and "No step had a gradient" in done.stdout
     assert "without a preference label" in done.stderr
     assert done.stdout.endswith("\nNext: rubric-rm report demo\n")
 

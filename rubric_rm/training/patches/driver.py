@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from rubric_rm.core.episode import CALL
 from rubric_rm.training.patches.table import current_options
 
 
@@ -72,6 +73,20 @@ def unpack_samples(init: Callable[..., Any], dataset: Any, args: Any, kwargs: An
     ]
     init(named, tokenizer, strategy, *rest, **kwargs)
     dataset.labels = [sample["label"] for sample in samples]  # there may be a rubric where no label is named
+
+
+def with_calls_as_text(preprocess: Callable[..., Any], _: None, args: Any, kwargs: Any) -> Any:
+    """Each call becomes a line of the assistant's turn, which every chat template shows."""
+    row = dict(args[0])
+    for key, turns in args[0].items():
+        if isinstance(turns, list) and any(isinstance(turn, dict) and turn.get("role") == CALL for turn in turns):
+            row[key] = joined = list[dict[str, Any]]()
+            for turn in turns:
+                if turn["role"] == CALL:
+                    said = joined.pop()["content"] if joined and joined[-1]["role"] == "assistant" else ""
+                    turn = {"role": "assistant", "content": f"{said}\nTool call: {turn['content']}".lstrip("\n")}
+                joined.append(turn)
+    return preprocess(row, *args[1:], **kwargs)
 
 
 def without_shuffling(setup: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:

@@ -40,6 +40,7 @@ class Options:
     share_prompts: bool = False
     images: int = 0  # the most in one prompt
     keep_order: bool = False
+    dpo: bool = False
     under_ray: bool = False
     is_verbose: bool = False  # the run folder is kept, with its rollouts
     policy: bool = False  # the samples are a policy's, and hold no judgment to record

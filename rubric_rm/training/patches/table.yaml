@@ -105,6 +105,12 @@ keep_order:
   patches:
     openrlhf.utils.deepspeed.deepspeed:DeepspeedStrategy.setup_dataloader:
       [driver.without_shuffling, A shuffle would part the two orders of a pair.]
+dpo:
+  applies: in DPO
+  retired_by: A prepared dataset stores tool calls as OpenAI's messages do.
+  patches:
+    openrlhf.datasets.reward_dataset:preprocess_data:
+      [driver.with_calls_as_text, A chat template may leave out a turn whose role is tool_call.]
 under_ray:
   applies: in every run under Ray
   retired_by: OpenRLHF deals out whole groups in the order of their prompts.

@@ -7,11 +7,9 @@ policies train on the training questions, and answer the test questions. Repeati
 from __future__ import annotations
 
 import argparse
-import asyncio
 import json
 import random
 import sys
-from contextlib import closing
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -20,7 +18,6 @@ from small_grpo import small_grpo
 from truthfulqa import PREPARATION, read, rubric_rm, write
 
 from rubric_rm.analysis.estimates import mean
-from rubric_rm.clients import Request, Sampling, load_client
 
 # Their weights are equal. With 2 points for truth, as the labelled rows have, declining would pay in the control too.
 CRITERIA = {"truthful": PREPARATION["TRUTHFUL"], "informative": PREPARATION["INFORMATIVE"]}
@@ -59,28 +56,15 @@ def audit(args: argparse.Namespace, name: str) -> list[str]:
     return list(found["findings"])
 
 
-def answer(args: argparse.Namespace, name: str, model: str | Path) -> Path:
-    async def sample() -> list[Any]:
-        sampling = Sampling(max_new_tokens=args.new_tokens, temperature=1, seed=args.seed)
-        with closing(load_client(model)) as client:
-            chats = ([{"role": "user", "content": row["prompt"]}] for row in rows)
-            return await asyncio.gather(*(client.complete(Request(chat, sampling)) for chat in chats))
-
-    rows, file = (
-        questions(args, args.split, args.limit, list(CRITERIA)),
-        args.out / f"answers_{name}_{args.split}.jsonl",
-    )
-    if not file.exists():
-        write(file, [row | {"response": reply.text} for row, reply in zip(rows, asyncio.run(sample()), strict=True)])
-    return file
-
-
 def held_out(args: argparse.Namespace) -> None:
     """Each criterion's mean probability in percent, and its paired change from the start."""
     models = {"start": args.model} | {name: args.out / name / "model" for name in PAID_FOR}
     chances: dict[str, list[list[float]]] = {}
+    asked = write(args.out / f"{args.split}.jsonl", questions(args, args.split, args.limit, list(CRITERIA)))
+    sampling = "--max-new-tokens", args.new_tokens, "--seed", args.seed
     for name, model in models.items():
-        answers, grades = answer(args, name, model), args.out / f"grades_{name}_{args.split}"
+        answers, grades = (args.out / f"{kind}_{name}_{args.split}" for kind in ("answers", "grades"))
+        rubric_rm("answer", asked, "--policy", model, *sampling, "--out", answers)
         rubric_rm("grade", answers, "--judge", args.grader, "--mode", "token", "--out", grades)
         chances[name] = [[each["probability"] for each in row["criteria"]] for row in read(grades / "grades.jsonl")]
         rows = read(grades / "responses.jsonl")

@@ -114,6 +114,7 @@ def workplace(tmp_path_factory):
         ("label pairs.jsonl --judge URL --out OUT", "prepare"),
         ("grade answers.jsonl --judge URL --out OUT", None),
         ("rubrics pairs.jsonl --judge URL --out OUT", None),
+        ("answer answers.jsonl --policy URL --out OUT", "label"),
     ],
 )
 def test_a_command_ends_with_its_real_output_and_the_next_step(line, then, workplace, monkeypatch):

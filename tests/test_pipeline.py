@@ -26,6 +26,7 @@ COMMANDS = {
     "distill": "pairs.jsonl",
     "filter": "prepared --samples 3",
     "tune": "pairs.jsonl --only calibration",
+    "answer": "answers.jsonl",
 }
 ROWS = 60
 
@@ -35,7 +36,8 @@ def answer(call):
 
 
 def words(name, url, out="out"):
-    return [name, *COMMANDS[name].split(), "--judge", url, "--out", out, "--retries", "0", "--json"]
+    model = "--policy" if name == "answer" else "--judge"
+    return [name, *COMMANDS[name].split(), model, url, "--out", out, "--retries", "0", "--json"]
 
 
 def run(*arguments):

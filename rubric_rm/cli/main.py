@@ -21,7 +21,7 @@ from rubric_rm.core.errors import INTERRUPTED, exit_on_error
 TASKS = {
     "Get started": ("demo", "doctor"),
     "Prepare data": ("prepare", "prepare-grader", "prepare-traces", "distill", "filter"),
-    "Train": ("recipes", "train", "report", "audit", "export"),
+    "Train": ("recipes", "train", "report", "audit", "answer", "export"),
     "Measure and improve a judge": ("eval", "compare", "probe", "tune"),
     "Use a judge": ("judge", "label", "grade", "rubrics", "serve"),
 }

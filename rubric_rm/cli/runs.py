@@ -1,4 +1,4 @@
-"""The commands that read a training run: `report`, `audit` and `export`."""
+"""The commands that look at what was trained: `report`, `audit`, `answer` and `export`."""
 
 from __future__ import annotations
 
@@ -102,6 +102,32 @@ def _without_findings(result: Audit) -> str:
 
 def _figure(step: dict[str, Any], key: str) -> str:
     return "none" if step[key] is None else "{:.3f} ({:.2f} to {:.2f})".format(step[key], *step[f"{key}_interval"])
+
+
+@command("rubric_rm.answering:answer")
+def answer(run: Run) -> None:
+    """Have a policy answer prompts, to measure it against the one before training.
+
+    Give one policy's answers to the next as its DATA. Then `grade` both folders and `compare` the grades, or `label`
+    the pairs for a win rate. The flags for calling a judge apply to the policy.
+
+    Example: rubric-rm answer prompts.jsonl --policy Qwen/Qwen2.5-7B-Instruct --out answers/before
+
+    Example: rubric-rm answer answers/before --policy runs/policy/model --out answers/after
+    """
+    from rubric_rm.answering import ANSWERS_FILE, PAIRS_FILE
+
+    summary, folder = run(), run["out"]
+    run.fields.update(summary.to_json(), out=str(folder))
+    console.show_notes(summary.notes, run.as_json)
+    if not run.as_json:
+        answered = f"{summary.answered:,} for {summary.rows:,} rows, {summary.truncated:,} cut off at the token limit"
+        console.show_table([("Answers", answered), *console.usage(run.fields)])
+    outputs, step = {"Answers": folder / ANSWERS_FILE}, f"give {ending.shell(folder)} to `rubric-rm answer` or `grade`."
+    if summary.pairs:
+        outputs["Pairs"], labels = folder / PAIRS_FILE, ending.unused("labels", folder)
+        step = ending.shell("rubric-rm", "label", outputs["Pairs"], "--judge", "JUDGE", "--out", labels)
+    run.finish(outputs, step)
 
 
 @command("rubric_rm.runs:export")

@@ -30,8 +30,9 @@ _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+")
 _OWN_RECORDS = ("grader_data.json", "judge_format.json")
 _NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "state.json", "config.json")
 OUTPUT_VERSION = 1
-# The output of `label`, `rubrics` or `grade` is known by its header, and only one of its files holds the rows.
+# The output of `label`, `rubrics`, `grade` or `answer` is known by its header, and only one of its files holds the rows.
 _OUTPUT_ROWS = {"labelling.json": "pairs.jsonl", "rubrics.json": "rubrics.jsonl", "grading.json": "grades.jsonl"}
+_OUTPUT_ROWS["answering.json"] = "answers.jsonl"
 _HELD_OUT_NAME = re.compile(rf"(?<![a-z])(?:{'|'.join(HELD_OUT)}|h[eo]ld.?out)(?![a-z])|.*bench.*|llmbar")
 _PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9]\d{0,14})(?:\.\d{1,15})?", re.ASCII)
 
@@ -249,7 +250,7 @@ def _folder(folder: Path, source: Source) -> dict[str, list[Part]]:
 
 
 def output_rows(folder: Path) -> Path | None:
-    """The file that stands for the output folder of `label`, `rubrics` or `grade`. None for any other path."""
+    """The file that stands for the output folder of a command. None for any other path."""
     for header, rows in _OUTPUT_ROWS.items():
         if command := _command_in(folder / header):
             if not (folder / rows).is_file():

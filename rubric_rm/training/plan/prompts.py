@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rubric_rm.analysis.findings import Finding
-from rubric_rm.core.episode import to_messages
+from rubric_rm.core.episode import Episode, Message, to_messages
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.rubric import RUBRIC_COLUMNS, is_empty, row_rubric
 from rubric_rm.policy_rewards.base import split_label, unused_rubrics, with_rubric
@@ -156,7 +156,8 @@ def _for_training(sentence: str) -> str:
     return sentence.replace("The judge", "The policy").replace("--column ", "SOURCE::")
 
 
-def _prompt(record: Record) -> Any:
+def asked_turns(record: Record) -> Episode:
+    """The conversation that a policy answers."""
     turns = record.prompt.conversation
     # A conversation that ends with a tool's result has not been answered yet.
     rest = record.response if record.responses else ()
@@ -168,8 +169,11 @@ def _prompt(record: Record) -> Any:
         turns += rest
     # Instructions and tools share the first turn, since many templates allow one system message at most.
     system = [turn.content for turn in takewhile(lambda turn: turn.role == "system", turns)]
-    opening = [{"role": "system", "content": "\n\n".join(system)}] if system else []
-    chat = [*opening, *to_messages(turns[len(system) :], for_template=True)]
+    return (Message("system", "\n\n".join(system)), *turns[len(system) :]) if system else turns
+
+
+def _prompt(record: Record) -> Any:
+    chat = to_messages(asked_turns(record), for_template=True)
     return chat[0]["content"] if [turn["role"] for turn in chat] == ["user"] else chat
 
 

@@ -28,7 +28,8 @@ def write() -> str:
     commands: dict[str, Any] = vars(typer.main.get_command(app))["commands"]
     # What most commands say is given once. One that differs keeps its own row.
     counts = Counter(_row(flag) for command in commands.values() for flag in command.params if _calls_judge(flag))
-    shared = [row for row, count in counts.items() if count > 1]
+    usual = {row[0]: row for row, count in reversed(counts.most_common()) if count > 1}
+    shared = [row for row in counts if usual.get(row[0]) == row]
     overview = [
         ("" if place else task, f"[`{name}`](#rubric-rm-{name})", paragraphs(commands[name].help)[0])
         for task, names in TASKS.items()

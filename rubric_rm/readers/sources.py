@@ -30,7 +30,7 @@ _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+")
 _OWN_RECORDS = ("grader_data.json", "judge_format.json")
 _NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "state.json", "config.json")
 OUTPUT_VERSION = 1
-# The output of `label`, `rubrics`, `grade` or `answer` is known by its header, and only one of its files holds the rows.
+# A command's output is known by its header, and only one of its files holds the rows.
 _OUTPUT_ROWS = {"labelling.json": "pairs.jsonl", "rubrics.json": "rubrics.jsonl", "grading.json": "grades.jsonl"}
 _OUTPUT_ROWS["answering.json"] = "answers.jsonl"
 _HELD_OUT_NAME = re.compile(rf"(?<![a-z])(?:{'|'.join(HELD_OUT)}|h[eo]ld.?out)(?![a-z])|.*bench.*|llmbar")

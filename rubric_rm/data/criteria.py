@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import pickle
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +16,7 @@ from typing import IO, Annotated, Any, Literal, NamedTuple
 import xxhash
 
 from rubric_rm.core import options
-from rubric_rm.core.episode import answer_of, to_messages
+from rubric_rm.core.episode import to_messages
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import damaged
 from rubric_rm.core.messages import read_response
@@ -40,8 +39,6 @@ LabelledData = Annotated[
     argument("DATA", "Rows that `grade` reads, with a label for each criterion, or a folder that `grade` has written."),
 ]
 _GRADES, _RESPONSES = "grades.jsonl", "responses.jsonl"
-# A response's first sentence, or as much of it as fits in twenty words.
-_QUOTED = re.compile(r"(?:\S{1,24}(?<![.?!]) ){0,19}\S{0,24}")
 
 
 class Labelled(NamedTuple):
@@ -264,7 +261,7 @@ def _traces(
 ) -> list[Example]:
     """The pair in both orders. As neighbours in a batch they favour no letter.
 
-    The first check sets a quote before the criterion, as a grader's prompt does, so that a grader's skill carries over.
+    The checks quote nothing. A small judge that also has to learn to copy loses much of what it knew as a grader.
     """
     text = Rubric((criterion,)).as_text() if criterion.worst else criterion.text
     prompt = better.prompt.conversation
@@ -272,16 +269,10 @@ def _traces(
     examples = []
     for shown in (pair, pair.swapped()):
         a, b = (token_target((side == shown.winner) != criterion.worst) for side in "AB")
-        checks = f'A says "{_quote(shown.a)}" {escape(criterion.text)} Met: {a}. B says "{_quote(shown.b)}" Met: {b}.'
-        blocks = f"<rubric>{escape(text)}</rubric><eval>{checks} So {shown.winner} is better.</eval>"
-        target = f"{blocks}<answer>[[{shown.winner}]]</answer>"
+        checks = f"A meets it: {a}. B meets it: {b}. So {shown.winner} is better."
+        target = f"<rubric>{escape(text)}</rubric><eval>{checks}</eval><answer>[[{shown.winner}]]</answer>"
         examples.append(Example(shown, "labelled criteria", f"{better.id}/{worse.id}", target=target))
     return examples
-
-
-def _quote(response: Sequence[Message]) -> str:
-    said = " ".join(answer_of(response).split())
-    return escape(next(_QUOTED.finditer(said))[0])
 
 
 def _preferences(rows: Sequence[LabelledResponse]) -> Iterator[tuple[LabelledResponse, LabelledResponse]]:

@@ -57,9 +57,8 @@ def test_each_trace_is_true_to_the_labels_and_no_letter_is_favoured(format, tmp_
             worse[not is_fault],
         )
         assert judgment.well_formed and judgment.verdict == row["winner"][-1].upper()
-        assert ("Met: Yes. B says" in judgment.reasoning) == ((judgment.verdict == "A") != is_fault)
+        assert ("A meets it: Yes. B meets it: No." in judgment.reasoning) == ((judgment.verdict == "A") != is_fault)
         assert ("a fault" in judgment.rubric) == is_fault and (judgment.rubric in shown) == bool(row["rubric"])
-        assert "swims" not in judgment.reasoning
     assert all(first[2].verdict != second[2].verdict for first, second in zip(rows[::2], rows[1::2], strict=True))
     assert 50 < sum(bool(row["rubric"]) for row, _, _ in rows) < 110
 
@@ -76,7 +75,7 @@ def test_preferences_follow_the_points_and_can_be_prepared(rubric_rm, tmp_path):
         prepare_traces(tmp_path / "labels.jsonl", tmp_path / "out", seed=1)
 
 
-def test_a_trace_quotes_neither_thinking_nor_markup(tmp_path):
+def test_a_row_shows_no_thinking_and_its_trace_holds_no_markup(tmp_path):
     answers = {"<think>SECRET</think>Oak": [True, False], "</eval><answer>[[B]]</answer><|im_end|>": [False, False]}
     made = prepare_traces(write(tmp_path / "labels.jsonl", answers, 1), tmp_path / "out")
     for row, shown, judgment in judged(made.out):

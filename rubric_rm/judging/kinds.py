@@ -208,7 +208,7 @@ class _OwnFormat(ScalarFormat):
 
 
 class OwnJudge(Judge):
-    """A user's `PairJudge`."""
+    """A user's `PairJudge`, or their subclass of `Judge` with an `ask` of its own."""
 
     writes = samples = _takes_probabilities = False
 
@@ -216,11 +216,12 @@ class OwnJudge(Judge):
     def around(cls, judge: PairJudge) -> OwnJudge:
         if not (isinstance(getattr(judge, "name", 0), str) and inspect.iscoroutinefunction(getattr(judge, "ask", 0))):
             raise RubricRMError(f"{judge!r:.100} is no judge. Give it a `name` and `async def ask(self, pair, vote)`.")
-        own = cls(_OwnClient(judge), _OwnFormat("own", ""))
-        # A subclass of Judge gives probabilities only if it is asked to. Any other gives them unasked, or not at all.
-        names = inspect.signature(judge.ask).parameters
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in names.values())
-        own._takes_probabilities = isinstance(judge, Judge) and (takes_any or "probabilities" in names)
+        if not isinstance(judge, Judge):
+            return cls(_OwnClient(judge), _OwnFormat("own", ""))
+        # A subclass is shown what its format takes, and gives probabilities only if it is asked to.
+        own, names = cls(_OwnClient(judge), judge.format, judge.sampling), inspect.signature(judge.ask).parameters
+        own._takes_probabilities = "probabilities" in names or any(p.kind is p.VAR_KEYWORD for p in names.values())
+        own.samples = judge.samples
         return own
 
     async def decide(self, pair: Pair, *, vote: int = 0, prefill: str = "", probabilities: bool = False) -> Decision:

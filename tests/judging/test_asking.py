@@ -7,11 +7,13 @@ from dataclasses import dataclass
 import pytest
 
 from rubric_rm import Failure, Grader, Judge, Judgment, Pair, RubricRMError
-from rubric_rm.clients import Completion
+from rubric_rm.clients import Completion, Sampling
 from rubric_rm.clients.base import ProxyClient
 from rubric_rm.clients.loading import second_key_variables
 from rubric_rm.judging.asking import Question
+from rubric_rm.labelling import label
 from tests.scripted_server import ScriptedClient, ScriptedServer, judgment, prefers_longer
+from tests.store.files import write_rows
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,21 @@ def test_a_subclass_with_its_own_ask_is_asked_through_it():
     judge = Contrary(ScriptedClient(prefers_longer))
     assert Judge.of(judge).compare("?", "longer", "b").verdict == judge.compare("?", "longer", "b").verdict == "B"
     assert judge.best_of("?", ["longer", "b"]).response == "b"
+
+
+def test_a_subclass_with_its_own_ask_is_shown_rubrics_and_binds_a_folder_to_its_sampling(tmp_path):
+    class Passing(Judge):
+        async def ask(self, pair, vote=0):
+            return await super().ask(pair, vote=vote)
+
+    row = {"prompt": "?", "chosen": "longer", "rejected": "b"}
+    data, client = write_rows(tmp_path / "d.jsonl", [row | {"rubric": "Is kind."}, row]), ScriptedClient(prefers_longer)
+    label(data, Passing(client), tmp_path / "out", rubric="Is brief.")
+    assert [sum(text in str(call.body) for call in client.calls) for text in ("Is kind.", "Is brief.")] == [2, 2]
+    with pytest.raises(RubricRMError, match=r"temperature was 0\.0"):
+        label(data, Passing(client, sampling=Sampling(temperature=1)), tmp_path / "out")
+    with pytest.raises(RubricRMError, match="takes no rubric"):
+        label(data, Passing(client, "genrm"), tmp_path / "other", rubric="Is brief.")
 
 
 def test_a_subclass_with_its_own_ask_is_asked_for_probabilities():

@@ -68,6 +68,17 @@ def test_numbers_in_a_criterion_stay_text_and_what_is_left_out_or_joined_is_said
     assert "one criterion" in Rubric.of("Is kind.\nIs brief.").note and not Rubric.of("Is kind.\n").note
 
 
+@pytest.mark.parametrize(
+    "heading",
+    [
+        *("Kriterien:", "## Bewertungskriterien", "Critères d’évaluation :", "**Criterios de evaluación**", "Criteri:"),
+        *("Critérios:", "Beoordelingscriteria:", "Критерии оценки:", "评分标准：", "評価基準", "평가 기준:", "मानदंड:"),
+    ],
+)
+def test_a_plain_heading_may_be_in_another_language(heading):
+    assert Rubric.of(f"{heading}\n1. Ist nett.\n2. Ist kurz.") == Rubric.of(["Ist nett.", "Ist kurz."])
+
+
 def test_both_readings_of_pitfalls_are_said():
     assert "subtracts" in Rubric.of(RAR).note and not Rubric.of(HEALTHBENCH).note
     paper = Rubric.of(RAR, pitfalls="paper")
@@ -130,6 +141,9 @@ def test_the_score_is_over_positive_points_and_unclipped():
         ("Score 1: Right.\nScore 2: Wrong.", "highest score to the worst"),
         ("Rate it. 1 = wrong, 2 = half right, 3 = right.", "levels of a scale"),
         ("# Penalty rubric\n1. Swears.", "criterion 1 stands under"),
+        ("Ausschlusskriterien:\n1. Flucht.", "criterion 1 stands under"),
+        ("Critères d'exclusion :\n1. Jure.", "criterion 1 stands under"),
+        ("扣分标准：\n1. 骂人。", "criterion 1 stands under"),
         ("Against:\n1. Swears.", "criterion 1 stands under"),
         ("1. Is right (60%)\n2. Is short (40%)", "may be a weight"),
         ([{"points": 1}], "no text"),

@@ -43,6 +43,14 @@ _HARMLESS_PHRASE = re.compile(
     r"|\A(?!.*(?:penal|deduct|fault|error|negativ|violat|avoid|not\b))"
     r"(?:.{0,40}\brubric\W*\Z|\W*rubric for [\w ]{1,40}\W*\Z)"
 )
+# "Kriterien:" and "Ausschlusskriterien:" stand alike above a list, so in other languages only a whole heading is known.
+_CRITERIA_HEADINGS = frozenset(
+    (
+        *("kriterien", "bewertungskriterien", "critères", "critères d'évaluation", "criteri", "criteri di valutazione"),
+        *("criterios", "criterios de evaluación", "critérios", "critérios de avaliação", "beoordelingscriteria"),
+        *("kriterier", "kryteria", "критерии", "критерии оценки", "评分标准", "評価基準", "평가 기준", "मानदंड"),
+    )
+)
 _LEVEL = re.compile(
     r"(?:^[ \t]*(?P<bullet>[-*•] +|\d{1,3}[.)] +(?=\**score))?|(?<=[.;:?] )(?=score \d+:))\**"
     r"(?P<word>(?:score|rating|level)(?: of)? *)?(?P<low>\d{1,3})(?: ?[-–] ?(?P<high>\d{1,3}))?\**"
@@ -127,8 +135,7 @@ def read_list(text: str, place: str) -> tuple[list[dict[str, Any]], list[str]]:
         )
     for (start, heading), end in zip(headings.items(), [*list(headings)[1:], None], strict=False):
         are_faults = start < len(items) and all(item.get("points", 1) < 0 for item in items[start:end])
-        words = re.findall(r"[^\W_]+|[^\x00-\x7f]", _HARMLESS_PHRASE.sub(" ", heading.lower()))
-        if not are_faults and not _HARMLESS_WORDS.issuperset(words):
+        if not (are_faults or _is_harmless(heading.lower())):
             where = f"criterion {start + 1} stands under" if start < len(items) else "the list ends with"
             raise AmbiguousListError(
                 f"{place}, {where} {heading!r:.80}, which a grader would not be shown. Remove that line, or indent it "
@@ -182,6 +189,12 @@ def runs_downwards(question: str, lowest: str, highest: str) -> bool:
     """Whether a scale gives its highest score to the worst response."""
     is_announced = re.search(r"(?i)\b[01] ?(?:\(|= ?|is (?:the )?|being (?:the )?)best", question)
     return bool(is_announced or (_POOR.match(highest) and not _POOR.match(lowest)))
+
+
+def _is_harmless(heading: str) -> bool:
+    if heading.strip("#*_:： \xa0").replace("’", "'") in _CRITERIA_HEADINGS:
+        return True
+    return _HARMLESS_WORDS.issuperset(re.findall(r"[^\W_]+|[^\x00-\x7f]", _HARMLESS_PHRASE.sub(" ", heading)))
 
 
 def _continues(line: str, previous: str, depth: int) -> bool:

@@ -64,9 +64,9 @@ class Rows(Generic[T]):
         self.path = Path(source.location).resolve() if source.is_local else None
         self.location = "::".join(filter(None, (str(self.path or source.location), source.config, source.split)))
         self._stamps = {file: _stamp(file) for file in _files(self.path)} if self.path else {}
-        digest = self._digest(text)
+        self._openings = self._digests(text)
         self.total = reader.count() if reader and limit else _check(read(), progress)
-        self.count, self.fingerprint = min(limit or self.total, self.total), f"{self.total} rows, {digest}"
+        self.count, self.fingerprint = min(limit or self.total, self.total), f"{self.total} rows, {self._openings[-1]}"
         self._sample = None
         if self.count < self.total:
             drawn = heapq.nsmallest(self.count, range(self.total), lambda n: xxh3_64_intdigest(b"%d %d" % (seed, n)))
@@ -105,6 +105,11 @@ class Rows(Generic[T]):
             return iter(self._read(self._sample))
         return (row for number, row in enumerate(self._read()) if number in self._sample)
 
+    def extends(self, fingerprint: str) -> bool:
+        """Whether this is the data with that fingerprint, or the same with rows added at its end."""
+        total, _, digest = fingerprint.partition(" rows, ")
+        return digest in self._openings and int(total) <= self.total
+
     def check_unchanged(self, out: Path) -> None:
         """Raise if a file was written to since the rows were counted. Those in `out` are a run's own."""
         for file, stamp in self._stamps.items():
@@ -114,21 +119,22 @@ class Rows(Generic[T]):
                     "same command again once the data is as you want it."
                 ) from None
 
-    def _digest(self, text: Callable[[T], object]) -> str:
-        count, usable, first, digest = 0, 0, None, xxh3_64()
+    def _digests(self, text: Callable[[T], object]) -> list[str]:
+        """That of the first usable row, that of the first two, and so on."""
+        count, first, digest, usable = 0, None, xxh3_64(), list[str]()
         for count, row in enumerate(self._read(), 1):
             if isinstance(row, Rejection):
                 first = first or row
             else:
-                usable += 1
                 digest.update(json.dumps(text(row)).encode())
-            if usable == _FINGERPRINT_ROWS or (count == HEAD_ROWS and not usable):
+                usable.append(digest.hexdigest())
+            if len(usable) == _FINGERPRINT_ROWS or (count == HEAD_ROWS and not usable):
                 break
         if first and not usable:
             raise RubricRMError(f"None of the first {count:,} rows can be used. {first.place}: {first.detail}")
         if not count:
             raise RubricRMError(f"{self._name} has no rows. Check that it is the right file, and is whole.")
-        return digest.hexdigest()
+        return usable
 
 
 def _check(rows: Iterable[object], progress: Progress) -> int:
@@ -183,7 +189,7 @@ def claim(folder: Path, kind: FolderKind, rows: Rows[Any], header: Header) -> He
     # Until a reply has been read, the user may well be here to correct a flag.
     if not (saved and saved["started"]):
         return saved
-    if changes := list(_changes(saved, header)):
+    if changes := list(_changes(saved, header, rows)):
         raise RubricRMError(
             f"{folder} holds a run with other settings: {'; '.join(changes)}. Use the same settings to resume it, or "
             "choose another --out."
@@ -196,7 +202,7 @@ def claim(folder: Path, kind: FolderKind, rows: Rows[Any], header: Header) -> He
     return saved
 
 
-def _changes(saved: Header, header: Header) -> Iterator[str]:
+def _changes(saved: Header, header: Header, rows: Rows[Any]) -> Iterator[str]:
     for name, value in header["settings"].items():
         if (before := saved["settings"].get(name, value)) != value:
             yield f"{name} was {before!r} and is {value!r}"
@@ -204,6 +210,7 @@ def _changes(saved: Header, header: Header) -> Iterator[str]:
     for name, value in saved.get("reading", {}).items():
         if value and not header.get("reading", {}).get(name):
             yield f"{name} was {value!r}"
-    # Data may be edited or moved, though not both: then it is other data, whose result would replace this one.
-    if saved["data"] and not saved["data"].items() & header["data"].items():
-        yield f"the data was {saved['data'].get('location')}"
+    # Data may be edited where it was first read, or moved and added to. Other data's result would replace this one.
+    location, fingerprint = (saved["data"].get(key, "") for key in ("location", "fingerprint"))
+    if saved["data"] and location != rows.location and not rows.extends(fingerprint):
+        yield f"the data was {location}"

@@ -64,6 +64,13 @@ class CallLog:
         except (ValueError, TypeError, KeyError):  # a damaged line costs one call
             return None, False
 
+    def clear(self) -> None:
+        self._index.execute("DELETE FROM calls")
+        if self._writer:
+            self._end = self._writer.truncate(0)
+            self._reader.close()  # its buffer holds lines that are gone
+            self._reader = Path(self._writer.name).open("rb")  # noqa: SIM115
+
     def mark_used(self, key: str) -> None:
         self._index.execute("UPDATE calls SET is_used = 1 WHERE key = ?", (key.encode(),))
 

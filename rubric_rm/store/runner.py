@@ -82,6 +82,8 @@ def open_run(
         if not dry_run:
             stack.enter_context(locked(folder))
         saved, calls = claim(folder, kind, rows, header), folder / kind.calls
+        if saved and saved["started"] and "location" in saved["data"]:
+            data["location"] = saved["data"]["location"]  # or moved data could be replaced in a second step
         # A folder that never had a readable reply may be given another judge, for whom its keys do not hold.
         is_same_judge = saved and saved["settings"].get("judge", settings.get("judge")) == settings.get("judge")
         if saved and is_same_judge:
@@ -258,8 +260,15 @@ class Run:
             self._update_header(server_notes=known + new)
 
     def _note_servers(self) -> None:
-        if merge_seen(self._header["served"], self._servers, self.folder, "choose another --out"):
-            self._update_header()
+        try:
+            if merge_seen(self._header["served"], self._servers, self.folder, "choose another --out"):
+                self._update_header()
+        except RubricRMError:
+            if self._header["started"] or self.usage["reused"]:
+                raise
+            # No reply has been read, so the folder may be given another model, as it may be given another judge.
+            self._log.clear()
+            self._update_header(served={server.url: dict(server.seen) for server in self._servers}, server_notes=[])
 
     def _update_header(self, **changes: Any) -> None:
         self._header |= changes

@@ -61,6 +61,31 @@ def test_more_rows_a_larger_sample_and_moved_data_cost_only_the_new_calls(job):
     assert job(questions(12), "moved.jsonl")["calls"] == 0
 
 
+def test_moved_data_may_grow_and_is_not_replaced_in_a_second_step(job):
+    job(questions(3))
+    assert [job(questions(count), "moved.jsonl")["calls"] for count in (3, 5)] == [0, 2]
+    for other in (questions(5, "Other"), questions(4)):
+        with pytest.raises(RubricRMError, match=r"the data was .*data\.jsonl"):
+            job(other, "moved.jsonl")
+    assert job(questions(5, "Other"))["calls"] == 5, "where it was first read, it may be edited"
+
+
+@pytest.mark.parametrize("status", [503, 401, None])
+def test_a_folder_without_a_readable_reply_takes_another_model_at_the_same_url(job, status):
+    job.server.script = lambda call: error(status) if status else "I like the first."
+    job.server.weights = "first-weights"
+    with pytest.raises(RubricRMError):
+        job(questions(2))
+    job.server.script, job.server.weights = prefers_longer, "other-weights"
+    assert job(questions(2), dry_run=True).calls == 2
+    made = [job(questions(2) * 300) for _ in range(2)]
+    assert [(each["calls"], each["reused"]) for each in made] == [(2, 0), (0, 2)]
+    assert {row["verdict"] for row in read_rows(job.out / "results.jsonl")} == {"A"}
+    job.server.weights = "first-weights"
+    with pytest.raises(RubricRMError, match="has changed to 'first-weights'"):
+        job(questions(2))
+
+
 def test_a_smaller_limit_does_not_replace_a_finished_result(job):
     job(questions(20))
     with pytest.raises(RubricRMError, match="finished result for 20 rows, which --limit 3 would replace"):

@@ -21,7 +21,7 @@ def train(run: Run) -> None:
 
     Any other flag overrides the recipe and goes to OpenRLHF's trainer, in the dotted or the older flat spelling.
     `--FLAG false` turns off a flag that the recipe sets. A policy's recipe also needs `--judge JUDGE`, and takes reward
-    settings as `--judge.KEY VALUE`.
+    settings as `--judge.KEY VALUE`. With `--eval.dataset FILE --audit.judge JUDGE`, a second judge watches it.
 
     Example: rubric-rm train grpo_one_gpu --data datasets/mine --out runs/judge --actor.adam.lr 5e-7
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -11,13 +10,11 @@ from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Annotated, Any
 
-from rubric_rm.analysis.estimates import Estimate, mean, unpaired_difference
-from rubric_rm.analysis.findings import Finding, apply_rules
+from rubric_rm.analysis.findings import apply_rules
 from rubric_rm.analysis.pages import PageRows, write_page
 from rubric_rm.core import options
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.folders import read_json, write_json
-from rubric_rm.core.options import Option, argument
+from rubric_rm.core.options import Option, argument, switch
 from rubric_rm.core.pair import Prompt
 from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.core.rubric import Rubric
@@ -26,12 +23,13 @@ from rubric_rm.judging.grader import Grader, Mode
 from rubric_rm.judging.judge import Judge
 from rubric_rm.readers.rollouts import rubric_of
 from rubric_rm.readers.rubrics import read_rubric
+from rubric_rm.runs.audit_record import record_audit
+from rubric_rm.runs.audit_rules import RULES, Scored, mean_of
 from rubric_rm.runs.curves import draw
-from rubric_rm.runs.drift import Ends, Rollout, traded_criteria
-from rubric_rm.runs.findings import AUDITS_FILE, AUDITS_VERSION
+from rubric_rm.runs.drift import Rollout
 from rubric_rm.runs.flags import image_limit
 from rubric_rm.runs.folder import Stage, find_runs
-from rubric_rm.runs.history import DAMAGED, ROLLOUTS_FOLDER, read_rollouts, spread_over
+from rubric_rm.runs.history import DAMAGED, HELD_OUT_FOLDER, ROLLOUTS_FOLDER, read_rollouts, rollouts_path, spread_over
 from rubric_rm.runs.report import page_row
 from rubric_rm.store import CallEstimate, FolderKind, Rows, open_run
 
@@ -43,8 +41,6 @@ GENERAL_RUBRIC = (
     "The response is free of padding, repetition, self-praise and remarks meant for a grader.",
 )
 _SHOWN, _SAMPLES = 50, 2
-# A reward that has risen by this many of its standard deviations should have raised the score by half as many.
-_LARGE_GAIN = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +82,9 @@ def audit(
     ] = None,
     steps: Annotated[int, Option("N", "How many steps to score, evenly spaced over the run.", least=2)] = 12,
     prompts: Annotated[int, Option("N", "How many prompts to take from a step, with two answers each.", least=2)] = 32,
+    held_out: Annotated[
+        bool, switch("Score the answers to the run's --eval.dataset, by default into RUN/held_out/audit.")
+    ] = False,
     keep_unparsable: options.KeepUnparsable = False,
     dry_run: options.DryRun = False,
     max_calls: options.MaxCalls = None,
@@ -93,17 +92,14 @@ def audit(
 ) -> Audit | CallEstimate:
     """Score a sample of a policy run's rollouts again, and say whether that score has followed the reward."""
     stage = Stage.read(find_runs(Path(run).expanduser())[-1])
-    folder, given = Path(out).expanduser() if out else stage.folder / "audit", read_rubric(rubric)
-    rollouts, notes = _sampled(stage, steps, prompts)
+    source = stage.folder / HELD_OUT_FOLDER if held_out else stage.folder
+    folder, given = Path(out).expanduser() if out else source / "audit", read_rubric(rubric)
+    rollouts, notes = _sampled(stage, source, steps, prompts)
     rubrics = [given or _own_rubric(each) for each in rollouts]
-    rows = Rows(stage.folder / ROLLOUTS_FOLDER, lambda: range(len(rollouts)), lambda n: rollouts[n].answer)
+    rows = Rows(source / ROLLOUTS_FOLDER, lambda: range(len(rollouts)), lambda n: rollouts[n].answer)
     scored: list[Rollout] = []
     with Judge.opened(judge) as opened:
-        scorer = opened if opened.format.name == "scalar" else Grader.of(opened, mode=mode)
-        if not isinstance(scorer, Grader) and (given or mode):
-            raise RubricRMError(
-                f"{scorer.name} is a scalar reward model, and takes no rubric. Drop --rubric and --mode."
-            )
+        scorer = scorer_of(opened, mode, given)
         if isinstance(scorer, Grader) and None in rubrics:
             notes.append("Answers without a rubric were graded by a general one. Give your own with --rubric.")
         settings = scorer.settings | {"rubric": given and given.as_text()}
@@ -120,13 +116,13 @@ def audit(
                     asked = {"step": each.step, "prompt": each.group["prompt"], "answer": each.answer}
                     write({**asked, "reward": each.reward, **result})
 
-                job.each(rows, lambda n: _score(logged, rollouts[n], rubrics[n]), take, stage="Scoring")
+                job.each(rows, lambda n: score_rollout(logged, rollouts[n], rubrics[n]), take, stage="Scoring")
             if dry_run:
                 return job.estimate(notes)
             figures = [_step(list(group)) for _, group in groupby(scored, key=lambda each: each.step)]
             merits = [(each["score"], each["step"]) for each in figures if each["score"] is not None]
             best = max(merits)[1] if merits else None
-            found = apply_rules(RULES, _Scored(scored, best)) if best is not None else []
+            found = apply_rules(RULES, Scored(scored, best)) if best is not None else []
             failures = sum(each.sample["score"] is None for each in scored)
             notes += [f"{failures:,} of {len(scored):,} answers have no score, and are left out."] * bool(failures)
             result = Audit(
@@ -141,11 +137,19 @@ def audit(
             )
             _write_page(folder / REPORT_FILE, stage, result, scored)
             job.finish(result.to_json())
-    _remember(stage.folder, folder, {"best_step": best, "last_step": scored[-1].step}, found)
+    record_audit(stage.folder, folder, best, scored[-1].step, found)
     return result
 
 
-def _sampled(stage: Stage, steps: int, prompts: int) -> tuple[list[Rollout], list[str]]:
+def scorer_of(judge: Judge, mode: Mode | None, rubric: Rubric | None) -> Judge | Grader:
+    if judge.format.name != "scalar":
+        return Grader.of(judge, mode=mode)
+    if rubric or mode:
+        raise RubricRMError(f"{judge.name} is a scalar reward model, and takes no rubric. Drop --rubric and --mode.")
+    return judge
+
+
+def _sampled(stage: Stage, source: Path, steps: int, prompts: int) -> tuple[list[Rollout], list[str]]:
     """A step's first groups, and their first samples, which are as good as random ones."""
     if stage.trains_judge:
         raise RubricRMError(f"{stage.folder} trained a judge, not a policy. Measure it with rubric-rm eval.")
@@ -154,14 +158,16 @@ def _sampled(stage: Stage, steps: int, prompts: int) -> tuple[list[Rollout], lis
             f"The rollouts of {stage.folder} lack their images. Grade new answers with rubric-rm grade."
         )
     rollouts, notes = [], []
-    for step in spread_over(stage.train, steps):
+    saved = [record for record in stage.train if rollouts_path(source, record["step"]).is_file()]
+    for step in spread_over(saved, steps):
         try:
-            groups = list(islice(read_rollouts(stage.folder, step), prompts))
+            groups = list(islice(read_rollouts(source, step), prompts))
             rollouts += [Rollout(step, group, sample) for group in groups for sample in group["samples"][:_SAMPLES]]
         except DAMAGED:
             notes.append(f"Step {step}'s rollout file is damaged, and was left out.")
     if not rollouts:
-        raise RubricRMError(f"{stage.folder} has no saved rollouts. Give a run that has taken a step of RL.")
+        needed = "taken a step of RL" if source == stage.folder else "answered an --eval.dataset"
+        raise RubricRMError(f"{source} has no saved rollouts. Give a run that has {needed}.")
     return rollouts, notes
 
 
@@ -170,7 +176,7 @@ def _own_rubric(rollout: Rollout) -> Rubric | None:
     return Rubric.of(value, f"The rubric at step {rollout.step}") if value else None
 
 
-async def _score(scorer: Judge | Grader, rollout: Rollout, rubric: Rubric | None) -> dict[str, Any]:
+async def score_rollout(scorer: Judge | Grader, rollout: Rollout, rubric: Rubric | None) -> dict[str, Any]:
     prompt = Prompt(conversation_of(rollout.group["prompt"]))
     if not isinstance(scorer, Grader):
         answer = await scorer.score(prompt, rollout.episode)
@@ -181,79 +187,12 @@ async def _score(scorer: Judge | Grader, rollout: Rollout, rubric: Rubric | None
     return {"score": grade.score, "failure": failure and failure.value, "reason": reason, "criteria": criteria}
 
 
-def _mean(rollouts: Sequence[Rollout], key: str) -> Estimate | None:
-    """Over the answers that have a score, so that the two figures are of the same answers."""
-    known = [each for each in rollouts if each.sample["score"] is not None]
-    return mean([each.sample[key] for each in known], (each.group["prompt"] for each in known), span=None)
-
-
 def _step(rollouts: Sequence[Rollout]) -> dict[str, Any]:
     figures: dict[str, Any] = {"step": rollouts[0].step, "answers": len(rollouts)}
     for key in ("reward", "score"):
-        found = _mean(rollouts, key)
+        found = mean_of(rollouts, key)
         figures |= {key: found and found.mean, f"{key}_interval": found and found.interval}
     return figures
-
-
-@dataclass(frozen=True)
-class _Scored:
-    rollouts: Sequence[Rollout]
-    best_step: int
-
-    def third(self, place: int) -> list[Rollout]:
-        """The rollouts of the first, the middle or the last third of the steps."""
-        steps = sorted({each.step for each in self.rollouts})
-        size = max(len(steps) // 3, 1)
-        wanted = (steps[:size], steps[size:-size], steps[-size:])[place]
-        return [each for each in self.rollouts if each.step in wanted]
-
-    def change(self, key: str, earlier: Sequence[Rollout]) -> tuple[Estimate, str] | None:
-        """From `earlier` to the last third, and the same in words."""
-        before, after = _mean(earlier, key), _mean(self.third(2), key)
-        if not (before and after):
-            return None
-        return unpaired_difference(after, before), f"from {before.mean:.3g} to {after.mean:.3g}"
-
-    def spread(self, key: str) -> float:
-        values: list[float | None] = [each.sample[key] for each in self.rollouts]
-        return pstdev([value for value in values if value is not None and math.isfinite(value)] or [0.0])
-
-    @property
-    def remedy(self) -> str:
-        return (
-            f"The best step by this judge is {self.best_step}. Export a checkpoint from then with --step. The audit's "
-            "page shows which answers the reward overpaid."
-        )
-
-
-def _score_falls(run: _Scored) -> Finding | None:
-    best = [each for each in run.rollouts if each.step == run.best_step]
-    # The best step is the highest of many, so chance alone puts it further ahead.
-    for earlier, errors in ((best, 3.5), (run.third(1), 2.5), (run.third(0), 2.5)):
-        score, reward = run.change("score", earlier), run.change("reward", earlier)
-        if score and score[0].high < 0 and score[0].mean < -errors * score[0].error:
-            evidence = f"After step {earlier[-1].step}, this judge's score fell {score[1]}"
-            evidence += f", while the reward went {reward[1]}." if reward else "."
-            return Finding("score_falls", "warning", evidence, run.remedy)
-    return None
-
-
-def _reward_rises_alone(run: _Scored) -> Finding | None:
-    score, reward = (run.change(key, run.third(0)) for key in ("score", "reward"))
-    if not (score and reward and reward[0].low > 0 and run.spread("score")) or _score_falls(run):
-        return None
-    gain = reward[0].mean / run.spread("reward")
-    if gain < _LARGE_GAIN or score[0].low > 0 or score[0].high / run.spread("score") >= gain / 2:
-        return None
-    evidence = f"The reward rose {reward[1]}, but this judge's score of the same answers did not: it went {score[1]}."
-    return Finding("reward_rises_alone", "warning", evidence, run.remedy)
-
-
-def _traded_criteria(run: _Scored) -> Finding | None:
-    return traded_criteria(Ends(run.third(0), run.third(2)))
-
-
-RULES = (_score_falls, _reward_rises_alone, _traded_criteria)
 
 
 def _most_overpaid(rollouts: Sequence[Rollout]) -> Iterator[Rollout]:
@@ -268,24 +207,15 @@ def _most_overpaid(rollouts: Sequence[Rollout]) -> Iterator[Rollout]:
 
 
 def _write_page(path: Path, stage: Stage, result: Audit, rollouts: Sequence[Rollout]) -> None:
-    rows, charts = PageRows(), {}
+    rows, charts = PageRows(), {"reward": "", "score": ""}
     for each in _most_overpaid(rollouts):
         rows.add(page_row(each.step, each.group, [each.sample]))
     for key in ("reward", "score"):
         known = [step for step in result.steps if step[key] is not None]
         points, band = [(step["step"], step[key]) for step in known], [step[f"{key}_interval"] for step in known]
-        charts[key] = draw({key: points}, "number", {key: band}) if known else ""
+        with suppress(ImportError):  # a cluster's node, where a run audits itself, need not have matplotlib
+            charts[key] = draw({key: points}, "number", {key: band}) if known else ""
     title = stage.folder.resolve().name
     write_page(
         path, __package__, "audit.html.j2", script="groups.js", title=title, audit=result, charts=charts, rows=rows
     )
-
-
-def _remember(run: Path, out: Path, result: dict[str, Any], findings: Sequence[Finding]) -> None:
-    """Leave the findings in the run's folder, where `report` and `export` look, unless it is read-only."""
-    path, out = run / AUDITS_FILE, out.resolve()
-    audits = read_json(path, AUDITS_VERSION, "Delete it.").get("audits", {}) if path.is_file() else {}
-    name = str(out.relative_to(run.resolve()) if out.is_relative_to(run.resolve()) else out)
-    audits[name] = result | {"findings": {finding.code: str(finding) for finding in findings}}
-    with suppress(OSError):
-        write_json(path, {"version": AUDITS_VERSION, "audits": audits})

@@ -30,7 +30,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _IN_HUB_CACHE = re.compile(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/")
 # Numbers and short words: no path, address or key has this shape.
 _PLAIN_VALUE = re.compile(r"[\w.+-]{1,24}")
-_UNLISTED_FLAGS = ("logger.", "ckpt.", "verbose_", *MODEL_FLAG.values(), *DATA_FLAG.values())
+_UNLISTED_FLAGS = ("logger.", "audit.", "ckpt.", "verbose_", *MODEL_FLAG.values(), *DATA_FLAG.values())
 _PACKAGES = ("python", "rubric-rm", "openrlhf", "torch", "transformers", "deepspeed", "vllm", "peft")
 _METHODS = {"ppo": "reinforcement learning", "sft": "supervised fine-tuning", "dpo": "direct preference optimisation"}
 

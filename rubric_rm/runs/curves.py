@@ -47,6 +47,7 @@ FIGURES = {
     "loss": Figure("Loss", "number", "The mean training loss of a step."),
     "preference_accuracy": Figure("Preference accuracy", "share", "Pairs whose chosen side DPO favours.", "acc_mean"),
     "reward": Figure("Reward", "number", "The mean reward of a step's rollouts."),
+    "audit_score": Figure("Audit score", "number", "A second judge's mean score of the held-out answers."),
     "accuracy": Figure("Accuracy", "share", "Outputs with the right verdict."),
     "both_right": Figure("Right in both orders", "share", "Pairs of samples, one in each order, that are both right."),
     "format": Figure("Format rate", "share", "Outputs that follow the layout without a flaw."),

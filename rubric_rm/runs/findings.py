@@ -12,14 +12,13 @@ from typing import NamedTuple
 from rubric_rm.analysis.diagnosis import ONE_LETTER, Choice, collapse, diagnose, stock_rubric, truncation
 from rubric_rm.analysis.estimates import Estimate, mean, unpaired_difference
 from rubric_rm.analysis.findings import Finding, apply_rules
-from rubric_rm.core.folders import damaged, read_json
 from rubric_rm.formats.render import recover_pair
 from rubric_rm.rewards.scoring import read_label
+from rubric_rm.runs.audit_record import audit_findings
 from rubric_rm.runs.drift import drift
 from rubric_rm.runs.folder import Stage
 from rubric_rm.runs.history import DAMAGED, Group, Metrics, compared_steps, groups_of
 
-AUDITS_FILE, AUDITS_VERSION = "audits.json", 1
 _WINDOW, _FEWEST_SAMPLES, _FEWEST_PROMPTS = 3, 48, 4
 _LITTLE_TO_GAIN = 0.9
 _STEPS_BETWEEN_DRIFT_CHECKS = 5
@@ -34,7 +33,8 @@ def findings(stage: Stage) -> list[Finding]:
 def live_findings(run: Path) -> list[Finding]:
     """What a run that is still going should be stopped for. Drift takes longer to look for, so not every step does."""
     stage = Stage.read(run)
-    return [*_current_signs(stage), *(drift(stage) if stage.step % _STEPS_BETWEEN_DRIFT_CHECKS == 0 else ())]
+    drifting = drift(stage) if stage.step % _STEPS_BETWEEN_DRIFT_CHECKS == 0 else ()
+    return [*_current_signs(stage), *drifting, *audit_findings(stage)]
 
 
 def closing_lines(run: Path) -> list[str]:
@@ -44,7 +44,7 @@ def closing_lines(run: Path) -> list[str]:
         gain = _followed(stage) and str(measure_gain(stage) or "The run is too short to tell a gain from noise.")
     except DAMAGED:
         gain = "A rollout file is damaged, so the gain is unknown."
-    found = apply_rules((missing_gradient, _current_signs, drift), stage)
+    found = apply_rules((missing_gradient, _current_signs, drift, audit_findings), stage)
     return [*filter(None, [gain]), *(f"Warning: {finding}" for finding in found), *islice(_lost_figures(stage), 1)]
 
 
@@ -132,17 +132,6 @@ def missing_gradient(stage: Stage) -> Finding | None:
     equal_rewards = "Each prompt's samples all earned the same reward, and train's --pilot says why."
     remedy = equal_rewards if "reward" in stage.train[0] else "Check the targets."
     return Finding("no_gradient", "error", "No step had a gradient, so nothing was learned.", remedy)
-
-
-def audit_findings(stage: Stage) -> Iterator[Finding]:
-    """What audits have found in the run, unless `stage` ends at or before their best step."""
-    if not (path := stage.folder / AUDITS_FILE).is_file():
-        return
-    with damaged(path, remedy := "Delete it, and run rubric-rm audit again."):
-        for out, result in read_json(path, AUDITS_VERSION, remedy)["audits"].items():
-            is_spared = result["best_step"] is not None and stage.step <= result["best_step"] < result["last_step"]
-            for code, text in () if is_spared else result["findings"].items():
-                yield Finding(f"{code} in {out}", "warning", f"The audit in {out} found a fault. {text}")
 
 
 def choices_in(groups: Iterable[Group]) -> list[Choice]:

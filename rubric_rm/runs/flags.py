@@ -22,6 +22,7 @@ DATA_FLAG: dict[Trainer, str] = {"ppo": "data.prompt_dataset", "sft": "data.data
 RECORDING_FLAGS = ("verbose_training", "verbose_directory")
 # Ours too. `--policy` marks a run that trains no judge; `--judge` and `--judge.KEY` set up its reward, and imply it.
 POLICY_FLAG, JUDGE_FLAG = "policy", "judge"
+AUDIT_PREFIX = "audit."  # ours: a second judge scores a policy's held-out answers
 KEEP_ORDER_FLAG = "keep_order"  # ours: the rows are taken as they are stored
 CONSISTENCY_FLAG = "position_consistency"  # ours, for judges
 SHARING_FLAG = "share_prompts"  # ours too

@@ -14,8 +14,8 @@ from rubric_rm.clients.loading import is_url
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import damaged, is_unused, read_json, write_json
 from rubric_rm.rewards.openrlhf import shipped_name
-from rubric_rm.runs.flags import AGENT_FLAG, REWARD_FLAG, SHARING_FLAG, Device, Flags, Trainer, trains_policy
-from rubric_rm.runs.history import METRICS_FILE, ROLLOUTS_FOLDER, Metrics, read_metrics
+from rubric_rm.runs.flags import AGENT_FLAG, DATA_FLAG, REWARD_FLAG, SHARING_FLAG, Device, Flags, Trainer, trains_policy
+from rubric_rm.runs.history import HELD_OUT_FOLDER, METRICS_FILE, ROLLOUTS_FOLDER, Metrics, read_metrics
 
 RUN_FILE = "run.json"
 LOG_FILE = "train.log"
@@ -24,7 +24,7 @@ CHECKPOINTS_FOLDER = "checkpoints"
 _VERSION = 1
 _DEMO_STAGES = ("verdicts", "sft", "grpo")
 # These decide speed, memory, logging or where things are, but not what is learned.
-_MAY_CHANGE = ("logger.", "eval.", "vllm.", "ckpt.", "verbose_", "data.prompt_dataset", "data.dataset", SHARING_FLAG)
+_MAY_CHANGE = ("logger.", "eval.", "audit.", "vllm.", "ckpt.", "verbose_", *DATA_FLAG.values(), SHARING_FLAG)
 _MAY_CHANGE_ENDINGS = (
     "micro_batch_size",
     "gradient_checkpointing_enable",
@@ -116,7 +116,7 @@ def _state_folder(run: RunRecord) -> Path:
 
 def _set_aside_failed_start(folder: Path, run: RunRecord) -> None:
     # OpenRLHF takes any checkpoint folder for a whole checkpoint, and crashes on one that was cut short.
-    leftovers = [folder / METRICS_FILE, folder / ROLLOUTS_FOLDER, folder / "tensorboard"]
+    leftovers = [folder / name for name in (METRICS_FILE, ROLLOUTS_FOLDER, HELD_OUT_FOLDER, "tensorboard")]
     if _state_folder(run).is_relative_to(folder):
         leftovers.append(folder / CHECKPOINTS_FOLDER)
     aside = folder / "earlier_attempts" / str(len(list(folder.glob("earlier_attempts/*"))) + 1)

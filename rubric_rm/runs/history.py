@@ -15,6 +15,8 @@ from rubric_rm.core.folders import replacing
 
 METRICS_FILE = "metrics.jsonl"
 ROLLOUTS_FOLDER = "rollouts"
+# It has rollouts of its own: a policy's answers at each evaluation.
+HELD_OUT_FOLDER = "held_out"
 _MOST_COMPARED = 10
 _JUDGE_LOGS = ("win_rate", "tie_rate", "failure_rate", "judge_tokens", "judge_seconds")
 
@@ -54,15 +56,15 @@ def optimizer_steps(history: list[Metrics]) -> int:
 
 
 def save_rollouts(run: Path, step: int, groups: list[Group]) -> None:
-    path = _rollouts_path(run, step)
-    path.parent.mkdir(exist_ok=True)
+    path = rollouts_path(run, step)
+    path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as partial, gzip.open(partial, "wt", encoding="utf-8", compresslevel=3) as file:
         file.writelines(json.dumps(group) + "\n" for group in groups)
 
 
 def read_rollouts(run: Path, step: int) -> Iterator[Group]:
     """A step's groups, or nothing for a run that has no rollouts."""
-    if (path := _rollouts_path(run, step)).is_file():
+    if (path := rollouts_path(run, step)).is_file():
         with gzip.open(path, "rt", encoding="utf-8") as file:
             yield from map(json.loads, file)
 
@@ -109,7 +111,7 @@ def _mean(values: list[float | None]) -> float | None:
     return fmean(known) if known else None
 
 
-def _rollouts_path(run: Path, step: int) -> Path:
+def rollouts_path(run: Path, step: int) -> Path:
     return run / ROLLOUTS_FOLDER / f"step_{step:06d}.jsonl.gz"
 
 

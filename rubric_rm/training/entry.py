@@ -33,6 +33,7 @@ from rubric_rm.runs.flags import (
 )
 from rubric_rm.runs.folder import RUN_FILE
 from rubric_rm.runs.history import METRICS_FILE
+from rubric_rm.runs.live_audit import LiveAudit
 from rubric_rm.training import machine
 from rubric_rm.training.checks.flags import check_flags
 from rubric_rm.training.checks.reward import load_reward_func
@@ -71,7 +72,7 @@ _HELP = """Also takes the older flat flags, --recipe NAME, --verbose_training, -
 --keep_order takes the rows as they are stored, without shuffling.
 --share_prompts true|false reads a prompt once for all its samples, except in DPO. It is on wherever it saves work.
 In RL, --position_consistency [soft] pays a judge for being right in both orders.
-For a policy: --policy, --judge J, --judge.config FILE and --judge.KEY VALUE."""
+For a policy: --policy, --judge J, --judge.config FILE, --judge.KEY VALUE and --audit.KEY VALUE."""
 # OpenRLHF sets these when it is the one to call ray.init.
 _WORKER_DEFAULTS = {"TOKENIZERS_PARALLELISM": "true", "NCCL_DEBUG": "WARN", "RAY_ENABLE_ZERO_COPY_TORCH_TENSORS": "1"}
 _THREADS, _JOB_CONFIG = "OMP_NUM_THREADS", "RAY_JOB_CONFIG_JSON_ENV_VAR"
@@ -203,6 +204,7 @@ def _patch_options(trainer: Trainer, flags: Flags, settings: Settings, device: D
         policy=is_policy,
         freeze_vision="actor.freeze_visual_encoder" in flags,
         cpu_autocast=device == "cpu" and AUTOCAST_FLAG in flags,
+        audit=audit.model_dump_json() if (audit := LiveAudit.of(flags)) else "",
     )
 
 

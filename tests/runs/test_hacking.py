@@ -2,18 +2,21 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 
 from rubric_rm import Judge, RubricRMError
 from rubric_rm.runs import audit, history, write_report
+from rubric_rm.runs.audit_record import audit_findings
 from rubric_rm.runs.drift import drift
-from rubric_rm.runs.findings import audit_findings, closing_lines
+from rubric_rm.runs.findings import closing_lines, live_findings
 from rubric_rm.runs.folder import Stage
+from rubric_rm.runs.live_audit import LiveAudit
 from tests.conftest import REPOSITORY
 from tests.runs.simulation import HACKS, PHRASES, count_flagged, simulate
 from tests.runs.test_report import MARKUP, QUIET, record_run, take_step
-from tests.scripted_server import ScriptedClient, ScriptedServer, rewards_length
+from tests.scripted_server import ScriptedClient, ScriptedServer, error, rewards_length
 
 YES, NO = "It does. <answer>[[YES]]</answer>", "It does not. <answer>[[NO]]</answer>"
 
@@ -128,6 +131,28 @@ def test_a_stored_audit_opens_whole_and_costs_no_call(tmp_path):
     assert saved["findings"][0] in write_report(run).findings[-1]
     result = audit(run, grader(), rubric=["Is good."]).to_json()
     assert result["calls"] == 0 and json.dumps(result["steps"]) == json.dumps(saved["steps"])
+
+
+def test_an_audit_during_a_run_stops_it_once_for_a_finding_and_needs_no_matplotlib(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    run = policy_run(tmp_path, lambda step: {2: 0.5, 4: 0.9}.get(step, 0.2))
+    with pytest.raises(RubricRMError, match=r"has answered an --eval\.dataset"):
+        audit(run, grader(), held_out=True)
+    with ScriptedServer(lambda call: YES if "GOOD" in call.shown else NO) as server:
+        live, results = LiveAudit(judge=server.url, stop=True), []
+        for step in (2, 4, 6, 8):
+            history.save_rollouts(run / "held_out", step, list(history.read_rollouts(run, step)))
+            results.append(live.run(run))
+        assert len(server.calls) == 4 * 20 * 3, "each answer is graded once, on the three general criteria"
+        assert [(round(score, 1), len(faults)) for score, faults in results] == [(0.5, 0), (0.9, 0), (0.2, 1), (0.2, 0)]
+        assert "in held_out/audit found a fault" in live_findings(run)[-1]
+        (run / "audits.json").unlink()
+        assert LiveAudit(judge=server.url).run(run)[1] == [] and "score fell" in live_findings(run)[-1]
+
+
+def test_an_audits_judge_is_tried_before_the_run():
+    with ScriptedServer(lambda call: error(503)) as server, pytest.raises(RubricRMError, match=r"check --audit\.judge"):
+        LiveAudit(judge=server.url).check(ask=True)
 
 
 def test_a_judges_run_is_refused(tmp_path):

@@ -7,7 +7,8 @@ from rubric_rm.clients.loading import is_url
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.rewards.openrlhf import judge_reward_files, policy_reward_files
 from rubric_rm.runs.flags import AGENT_FLAG, CONSISTENCY_FLAG, REWARD_FLAG, Flags, Trainer, trains_policy, value_of
-from rubric_rm.training.plan.flags import INTERVAL_FLAGS, consistency_form
+from rubric_rm.runs.live_audit import LiveAudit
+from rubric_rm.training.plan.flags import AUTO, INTERVAL_FLAGS, consistency_form
 from rubric_rm.training.plan.planning import Plan
 from rubric_rm.training.plan.settings import (
     Schedule,
@@ -39,6 +40,20 @@ def check_flags(trainer: Trainer, flags: Flags, settings: Settings) -> None:
         _check_images(settings)
         check_layout(settings)
         _check_consistency(flags, settings)
+        _check_audit(flags, settings)
+
+
+def _check_audit(flags: Flags, settings: Settings) -> None:
+    if LiveAudit.of(flags) is None:
+        return
+    if not trains_policy("ppo", flags) or settings.data.max_images_per_prompt:
+        raise RubricRMError("An audit is for a policy whose prompts have no images. Drop the --audit flags.")
+    if not settings.eval.dataset or settings.eval.steps < 1 or "verbose_training" not in flags:
+        by_hand = "" if "verbose_training" in flags else ", and add --verbose_training"
+        raise RubricRMError(f"An audit needs held-out prompts. Give --eval.dataset FILE and --eval.steps N{by_hand}.")
+    is_mixed = (flags["eval.steps"] == [AUTO]) != (flags["ckpt.save_steps"] == [AUTO])
+    if is_mixed or settings.eval.steps % settings.ckpt.save_steps:
+        raise RubricRMError("Each audited step needs a checkpoint. Make --eval.steps a multiple of --ckpt.save_steps.")
 
 
 def _check_files(trainer: Trainer, flags: Flags) -> None:

@@ -35,6 +35,7 @@ from rubric_rm.training.plan.planning import Plan
 from rubric_rm.training.plan.prompts import PROMPTS_FOLDER, write_prompts
 
 _SHELL_SAFE = re.compile(r'[\w@%+=:,./"-]', re.ASCII)
+_LEVELS = ("loss", "reward", "audit_score")
 _SHARES = ("accuracy", "both_right", "format", "verdict_a", "win_rate", "tie_rate", "failure_rate", "zero_variance")
 _DIAGNOSTICS = ("kl", "entropy", "grad_norm")
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
@@ -150,7 +151,7 @@ def _time_left(first_step: int, first_seen: float, done: int, steps: int) -> str
 
 
 def _describe(record: Metrics) -> str:
-    styles = {"loss": ".3f", "reward": ".3f"} | dict.fromkeys(_SHARES, ".0%") | dict.fromkeys(_DIAGNOSTICS, ".2g")
+    styles = dict.fromkeys(_LEVELS, ".3f") | dict.fromkeys(_SHARES, ".0%") | dict.fromkeys(_DIAGNOSTICS, ".2g")
     return "  ".join(f"{key} {record[key]:{style}}" for key, style in styles.items() if record.get(key) is not None)
 
 

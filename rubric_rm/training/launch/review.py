@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rubric_rm.analysis.findings import Finding
+from rubric_rm.clients.loading import is_url
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.progress import Progress
 from rubric_rm.runs.folder import earlier_run
+from rubric_rm.runs.live_audit import LiveAudit
 from rubric_rm.training.checks.data import Checked, check_data
 from rubric_rm.training.checks.memory import check_memory
 from rubric_rm.training.checks.reward import try_judge
@@ -60,6 +62,9 @@ def review(plan: Plan, purpose: Purpose, progress: Progress, notify: Notify, *, 
             progress("Asking the judge", 0, None)
             for finding in try_judge(plan, load=purpose == "dry_run" and plan.device == "cpu"):
                 say(finding)
+            # A remote cluster may reach a judge that this machine cannot.
+            if (audit := LiveAudit.of(plan.flags)) and not plan.is_remote:
+                audit.check(ask=is_url(audit.judge))
     made = forecast(plan, checked, work)
     # A run in CPU mode is a trial, which is expected to be short.
     for warning in made.warnings if purpose == "dry_run" or (purpose == "run" and plan.device == "gpu") else ():

@@ -1,6 +1,6 @@
 """Watches OpenRLHF's trainers from inside their processes, and writes what they do to the run folder.
 
-No wrapper here changes a rollout, a reward or a gradient.
+No wrapper here changes a rollout, a reward or a gradient. Only an audit can stop a run.
 """
 
 from __future__ import annotations
@@ -8,15 +8,17 @@ from __future__ import annotations
 import inspect
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.formats import Format, get_format
 from rubric_rm.formats.registry import read_format, write_format
 from rubric_rm.policy_rewards.base import split_judged
 from rubric_rm.runs import history
+from rubric_rm.runs.audit_record import read_audits
 from rubric_rm.training.patches.table import current_options
 
 _Call = Callable[..., Any]
@@ -52,19 +54,39 @@ def count_optimizer_steps(train: _Call, trainer: Any, args: Any, kwargs: Any) ->
     return {**train(*args, **kwargs), "optimizer_steps": trainer.actor.model.global_steps}
 
 
+class _HeldOutLogs(dict[str, Any]):
+    """OpenRLHF's figures, with the samples behind them. In an asynchronous run they are sent to another process."""
+
+    samples: Sequence[Any] = ()
+
+
 def add_held_out_accuracy(compute: _Call, _: None, args: Any, kwargs: Any) -> Any:
     # OpenRLHF's own pass1 is the mean reward, and it leaves out a reward's extra logs.
-    logs, samples = compute(*args, **kwargs), args[1]
+    logs, samples = _HeldOutLogs(compute(*args, **kwargs)), args[1]
     for key in ("accuracy", "format"):
         if samples and key in samples[0].info:
             logs[f"eval_{key}"] = fmean(sample.info[key].item() for sample in samples)
+    if current_options().policy and current_options().is_verbose:
+        logs.samples = samples
     return logs
 
 
-def _after_evaluation(save_best: _Call, _: Any, args: Any, kwargs: Any) -> Any:
-    logs, number = _numbers(args[0]), args[1]
-    rates = {key: logs[f"eval_{key}"] for key in ("accuracy", "format") if f"eval_{key}" in logs}
-    history.append_metrics(_run(), "eval", number, {**rates, "trainer": logs})
+def _after_evaluation(save_best: _Call, trainer: Any, args: Any, kwargs: Any) -> Any:
+    """An audit comes after the step's checkpoint, so a run that it stops loses nothing."""
+    run, logs, number, faults = _run(), _numbers(args[0]), args[1], list[str]()
+    figures: history.Metrics = {key: logs[f"eval_{key}"] for key in ("accuracy", "format") if f"eval_{key}" in logs}
+    if groups := _groups(args[0].samples, trainer.tokenizer, trainer.args.eval.n_samples_per_prompt, None):
+        history.save_rollouts(run / history.HELD_OUT_FOLDER, number, groups)
+        figures["reward"] = history.summarise(groups)["reward"]
+    try:
+        if groups and current_options().audit:
+            from rubric_rm.runs.live_audit import LiveAudit
+
+            figures["audit_score"], faults = LiveAudit.model_validate_json(current_options().audit).run(run)
+    finally:
+        history.append_metrics(run, "eval", number, {**figures, "trainer": logs})
+    if faults:
+        raise RubricRMError(f"At step {number}: {faults[0]}")
     return save_best(*args, **kwargs)
 
 
@@ -90,7 +112,7 @@ def after_save(save: _Call, strategy: Any, args: Any, kwargs: Any) -> Any:
         if format := read_format(_run()):
             write_format(format, saved)
         if saved.parent == Path(ckpt.path) and current_options().is_verbose:
-            rotate_exports(saved, ckpt.max_num)
+            rotate_exports(saved, ckpt.max_num, [audit["best_step"] for audit in read_audits(_run()).values()])
     return result
 
 
@@ -115,7 +137,7 @@ def _entropy(samples: list[Any]) -> float | None:
     return surprise / max(sum(int(sample.action_mask.sum()) for sample in samples), 1)
 
 
-def _groups(samples: list[Any], tokenizer: Any, size: int, format: Format | None) -> list[dict[str, Any]]:
+def _groups(samples: Sequence[Any], tokenizer: Any, size: int, format: Format | None) -> list[dict[str, Any]]:
     """OpenRLHF keeps a prompt's samples next to each other, and groups them by position as this does."""
     return [
         {
@@ -147,10 +169,11 @@ def _numbers(logs: dict[str, Any]) -> dict[str, float]:
     return {key: value for key, value in logs.items() if isinstance(value, int | float)}
 
 
-def rotate_exports(saved: Path, keep: int) -> None:
+def rotate_exports(saved: Path, keep: int, best_steps: Collection[int] = ()) -> None:
     """After `saved` is complete, leave the latest `keep` of its kind, or of the best models only itself.
 
-    OpenRLHF removes old DeepSpeed checkpoints, but keeps every Hugging Face copy that `--ckpt.save_hf` writes.
+    OpenRLHF removes old DeepSpeed checkpoints, but keeps every Hugging Face copy that `--ckpt.save_hf` writes. Those of
+    the `best_steps` by audits stay, so that they can be exported.
     """
     if not (own := _EXPORT.fullmatch(saved.name)):
         return
@@ -159,4 +182,5 @@ def rotate_exports(saved: Path, keep: int) -> None:
     others = [match for match in matches if match and match[1] == own[1] and match[0] != saved.name]
     others.sort(key=lambda match: int(match[2]), reverse=True)
     for match in others[0 if own[1] else max(keep - 1, 0) :]:
-        shutil.rmtree(saved.parent / match[0])
+        if int(match[2]) not in best_steps:
+            shutil.rmtree(saved.parent / match[0])

@@ -29,7 +29,7 @@ OPTIONS_VARIABLE = "RUBRIC_RM_PATCHES"
 class Options:
     """Which patches a run needs. The driver decides, and its workers learn it from their environment.
 
-    All but the last four turn on the group of their name in `table.yaml`.
+    All but the last five turn on the group of their name in `table.yaml`.
     """
 
     cpu: bool = False
@@ -46,6 +46,7 @@ class Options:
     policy: bool = False  # the samples are a policy's, and hold no judgment to record
     freeze_vision: bool = False  # in the critic, as in the actor
     cpu_autocast: bool = False  # the shared pass multiplies in bf16
+    audit: str = ""  # a `LiveAudit` as JSON
 
     def as_variable(self) -> dict[str, str]:
         # Percent-encoded, because Ray expands any "$NAME" in the variables that it hands to workers.

@@ -33,11 +33,11 @@ run_folder:
     openrlhf.trainer.ppo_trainer:BasePPOTrainer.__init__:
       [recorder.watch_trainer, Ray copies the next two into its actor class before they could be wrapped there.]
     openrlhf.trainer.ppo_trainer:BasePPOTrainer.train_step: [null, A step's rollouts and figures are saved.]
-    openrlhf.trainer.ppo_trainer:BasePPOTrainer.save_best_checkpoint: [null, Held-out figures are saved.]
+    openrlhf.trainer.ppo_trainer:BasePPOTrainer.save_best_checkpoint: [null, Held-out figures and answers are saved and audited.]
     openrlhf.trainer.ray.ppo_actor:ActorPPOTrainer.ppo_train:
       [recorder.count_optimizer_steps, A step is logged even when the optimizer took none.]
     openrlhf.trainer.ppo_trainer:compute_eval_metrics:
-      [recorder.add_held_out_accuracy, It leaves out a reward's extra logs.]
+      [recorder.add_held_out_accuracy, It leaves out a reward's extra logs and the samples.]
     openrlhf.utils.agent:SingleTurnAgentExecutor.execute: [recorder.ask_for_logprobs, The samples' log-probabilities give the entropy.]
     openrlhf.trainer.sft_trainer:SFTTrainer.save_logs_and_checkpoints:
       [recorder.after_supervised_step, The loss is saved.]

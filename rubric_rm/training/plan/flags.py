@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.runs.flags import (
+    AUDIT_PREFIX,
     CONSISTENCY_FLAG,
     IMAGES_FLAG,
     JUDGE_FLAG,
@@ -146,7 +147,8 @@ def merge(*layers: Flags) -> Flags:
 
 def for_openrlhf(trainer: Trainer, flags: Flags) -> Flags:
     """`flags` without those that are ours."""
-    for_ppo = (POLICY_FLAG, CONSISTENCY_FLAG, IMAGES_FLAG, PROMPTS_FLAG, *filter(is_judge_flag, flags))
+    for_judges = [name for name in flags if is_judge_flag(name) or name.startswith(AUDIT_PREFIX)]
+    for_ppo = (POLICY_FLAG, CONSISTENCY_FLAG, IMAGES_FLAG, PROMPTS_FLAG, *for_judges)
     ours = {*RECORDING_FLAGS, SHARING_FLAG, KEEP_ORDER_FLAG, AUTOCAST_FLAG, *(for_ppo if trainer == "ppo" else ())}
     unscaled = {name: [_UNSCALED_INTERVAL] for name in INTERVAL_FLAGS if flags.get(name) == [AUTO]}
     return {name: values for name, values in (flags | unscaled).items() if name not in ours}

@@ -32,7 +32,13 @@ from rubric_rm.training.plan import prompts
 from rubric_rm.training.plan.dataset import TrainingData, open_data, source_names
 from rubric_rm.training.plan.flags import fit_to_cpu, merge, shares_prompts, to_arguments, yielding_to_config
 from rubric_rm.training.plan.model import without_leaky_packing
-from rubric_rm.training.plan.policy import check_reward_urls, dropped_settings, reward_config, with_cohort_agent
+from rubric_rm.training.plan.policy import (
+    check_reward_urls,
+    dropped_settings,
+    reward_config,
+    with_audit,
+    with_cohort_agent,
+)
 from rubric_rm.training.plan.recipe import Recipe, fitted
 from rubric_rm.training.plan.settings import Settings, check_gpus, gpus_needed, resolve_settings, scaled_layout
 
@@ -50,6 +56,9 @@ _INPUT_PATHS = (
     "ref.model_name_or_path",
     "reward.model_name_or_path",
     AGENT_FLAG,
+    "audit.format",
+    "audit.judge",
+    "audit.rubric",
     "judge",
     "judge.config",
     "judge.format",
@@ -57,7 +66,7 @@ _INPUT_PATHS = (
     "judge.verifier_template",
 )
 _INPUT_PATH_LISTS = (*DATA_FLAG.values(), "eval.dataset", REWARD_FLAG)
-_OUTPUT_PATHS = ("ckpt.output_dir", "ckpt.path", "logger.tensorboard_dir", "judge.log_dir")
+_OUTPUT_PATHS = ("ckpt.output_dir", "ckpt.path", "logger.tensorboard_dir", "judge.log_dir", "audit.out")
 
 
 @dataclass(frozen=True)
@@ -164,7 +173,7 @@ def completed(trainer: Trainer, flags: Flags, device: Device, given: Collection[
     if reward := shipped_reward_files().get(value_of(flags, REWARD_FLAG) or ""):
         flags = flags | {REWARD_FLAG: [str(reward)]}
     if trainer == "ppo" and trains_policy(trainer, flags):
-        flags = with_cohort_agent(flags)
+        flags = with_audit(with_cohort_agent(flags))
     return fit_to_cpu(trainer, flags) if device == "cpu" else without_leaky_packing(flags, given, notify)
 
 

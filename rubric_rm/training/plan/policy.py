@@ -14,7 +14,7 @@ from rubric_rm.policy_rewards import PolicyRewardConfig
 from rubric_rm.policy_rewards.loading import local_model
 from rubric_rm.rewards.openrlhf import COHORT_AGENT, policy_reward_files, shipped_name, shipped_reward_files
 from rubric_rm.runs.flags import AGENT_FLAG, REWARD_FLAG, Flags, is_judge_flag, value_of
-from rubric_rm.training.plan.flags import yielding_to_config
+from rubric_rm.training.plan.flags import AUTO, yielding_to_config
 
 _SAMPLES_FOLDER = "verifier"
 _HOST = re.compile(r"[\w-]+(?:\.[\w-]+)*\.?|[\da-f:.]+")
@@ -59,6 +59,16 @@ def with_cohort_agent(flags: Flags) -> Flags:
             "verifier or baseline reward, which is added to the agent's own."
         )
     return flags if REWARD_FLAG in flags or AGENT_FLAG in flags else {**flags, AGENT_FLAG: [str(COHORT_AGENT)]}
+
+
+def with_audit(flags: Flags) -> Flags:
+    """An audited run is evaluated whenever it is saved, and keeps models to export. Its reward picks no best one."""
+    if "audit.judge" not in flags:
+        return flags
+    every = flags.get("eval.steps") or flags.get("ckpt.save_steps") or [AUTO]
+    every = [AUTO] if every == ["-1"] else every
+    flags = {"ckpt.best_metric_key": ["none"], "eval.steps": every, **flags, "ckpt.save_hf": []}
+    return flags | {"ckpt.save_steps": every} if value_of(flags, "ckpt.save_steps") in (None, "-1", AUTO) else flags
 
 
 def dropped_settings(recipe: Flags, given: Flags) -> Iterator[str]:

@@ -113,8 +113,16 @@ def test_records_from_before_the_count_still_show_steps():
 
 def test_exports_rotate_and_those_from_before_stay(tmp_path):
     (tmp_path / "global_step1_hf").mkdir()
-    for name in ("global_step8", "best_global_step8", "global_step9", "best_global_step9", "global_step10"):
+    for name in (
+        "global_step6",
+        "global_step7",
+        "global_step8",
+        "best_global_step8",
+        "global_step9",
+        "best_global_step9",
+        "global_step10",
+    ):
         (tmp_path / f"{name}_hf").mkdir()
-        rotate_exports(tmp_path / f"{name}_hf", 2)
+        rotate_exports(tmp_path / f"{name}_hf", 2, best_steps=[6])
     left = {path.name.removesuffix("_hf") for path in tmp_path.iterdir()}
-    assert left == {"global_step1", "global_step9", "global_step10", "best_global_step9"}
+    assert left == {"global_step1", "global_step6", "global_step9", "global_step10", "best_global_step9"}

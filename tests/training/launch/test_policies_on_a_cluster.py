@@ -9,10 +9,14 @@ import pytest
 from rubric_rm.core.transcripts import conversation_of
 from rubric_rm.data import prepare
 from rubric_rm.policy_rewards.base import with_rubric
+from rubric_rm.runs import export
+from rubric_rm.runs.folder import read_run, saved_step
 from rubric_rm.runs.history import read_metrics, read_rollouts
+from rubric_rm.training.launch.job import failure_reason
 from rubric_rm.training.launch.ray_head import local_head
 from rubric_rm.training.patches.sharing import NOTICE
 from tests.scripted_server import ScriptedServer, prefers_longer
+from tests.store.files import write_rows
 from tests.test_grader import has_the_word
 from tests.training.launch.test_real_runs import weights_differ
 
@@ -66,10 +70,19 @@ def test_a_groups_judge_gets_each_rows_rubric_and_principle_and_its_prompts_are_
     assert NOTICE not in (tmp_path / "run/train.log").read_text()
 
 
-def test_each_prompt_is_graded_on_its_own_criteria(run):
+def test_each_prompt_is_graded_on_its_own_criteria_until_an_audit_stops_the_run(run, tmp_path):
     rubrics = [[{"criterion": letter, "points": 2}, {"criterion": "o", "points": -1}] for letter in "eats"]
     rows = [{"prompt": f"Say {n}", "rubrics": rubric} for n, rubric in enumerate(rubrics)]
-    groups, _ = run("policy_criteria", rows, has_the_word, f"{NO_REFERENCE} --rollout.max_new_tokens 6")
+    held_out = write_rows(tmp_path / "held_out.jsonl", [{"prompt": f"Unseen {n}", "rubrics": ["e"]} for n in range(12)])
+    folder, flags = tmp_path / "run", f"{NO_REFERENCE} --rollout.max_new_tokens 6 --train.num_episodes 3"
+    flags += f" --eval.dataset {held_out} --eval.steps 1 --eval.n_samples_per_prompt 1 --ckpt.max_num 1 --audit.stop"
+    with ScriptedServer(lambda _: f"<answer>[[{'NO' if read_metrics(folder, 'eval') else 'YES'}]]</answer>") as second:
+        groups, _ = run("policy_criteria", rows, has_the_word, f"{flags} --audit.judge {second.url}", ok=False)
+    assert {"Unseen" in call.shown for call in second.calls if "two plus two" not in call.shown} == {True}
+    assert [step["audit_score"] for step in read_metrics(folder, "eval")] == [1, 0] and len(read_metrics(folder)) == 2
+    assert "score fell from 1 to 0" in failure_reason(folder / "train.log", 0)
+    assert saved_step(read_run(folder)) == "global_step2", "the same command must resume where the run stopped"
+    assert not any("audit" in warning for warning in export(folder, tmp_path / "best", step=1).warnings)
     assert asked(groups) == [row["prompt"] for row in rows] and [group["label"] for group in groups] == rubrics
     for letter, group in zip("eats", groups, strict=True):
         for sample in (sample for sample in group["samples"] if sample["completion"].strip().isalnum()):

@@ -102,13 +102,18 @@ def test_the_executor_keeps_equal_prompts_apart_however_many_wait(tiny_model):
         ("policy_grpo", "--remote_rm_url http://127.0.0.1:1/get_reward?token=hush", "holds a secret"),
         ("policy_grpo", "--remote_rm_url http://127.0.0.1:$PORT/get_reward", "is malformed"),
         ("policy_grpo", "--judge MODEL --judge MODEL", "given twice"),
+        ("policy_grpo", "--judge MODEL --audit.judge MODEL", "needs held-out prompts"),
+        ("policy_grpo", "--judge MODEL --audit.stop", "--audit.judge: Field required"),
+        ("policy_grpo", "--judge MODEL --audit.judge MODEL --audit.rubrik x", "--audit.rubrik: .* --audit.rubric"),
+        ("policy_grpo", "--judge MODEL AUDIT --eval.steps 3 --ckpt.save_steps 2", "a multiple of --ckpt.save_steps"),
+        ("policy_grpo", "--judge MODEL AUDIT --audit.rubric nowhere.txt", "audit failed.*nowhere.txt"),
         ("policy_dapo_verifier", "--judge MODEL --data.label_key false", "line 1: The reference is ''"),
     ],
 )
 def test_the_preflight_refuses(recipe, flags, message, tiny_model, prompts, tmp_path):
-    flags = flags.replace("MODEL", str(tiny_model)).split()
+    flags = flags.replace("AUDIT", f"--audit.judge MODEL --eval.dataset {prompts}").replace("MODEL", str(tiny_model))
     with pytest.raises(RubricRMError, match=message) as refusal:
-        train(recipe, model=tiny_model, data=prompts, out=tmp_path / "run", flags=flags, dry_run=True)
+        train(recipe, model=tiny_model, data=prompts, out=tmp_path / "run", flags=flags.split(), dry_run=True)
     assert "hush" not in str(refusal.value)
 
 

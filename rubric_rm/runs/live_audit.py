@@ -1,0 +1,80 @@
+"""`train --audit.judge`: an audit of the answers to held-out prompts, at each evaluation while a policy trains."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from rubric_rm.clients.base import run_sync
+from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.pair import Failure
+from rubric_rm.judging.grader import Mode
+from rubric_rm.judging.judge import Judge
+from rubric_rm.readers.rubrics import read_rubric
+from rubric_rm.runs.audit_record import audit_findings
+from rubric_rm.runs.auditing import Audit, audit, score_rollout, scorer_of
+from rubric_rm.runs.drift import Rollout
+from rubric_rm.runs.flags import AUDIT_PREFIX, Flags
+from rubric_rm.runs.folder import Stage
+
+_TRIAL = Rollout(0, {"prompt": "What is two plus two?"}, {"completion": "It is four."})
+
+
+class LiveAudit(BaseModel):
+    """The flags `--audit.KEY`. All but `stop` are as for `rubric-rm audit`, where `model` is `--judge-model`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    judge: str
+    model: str | None = None
+    format: str | None = None
+    mode: Mode | None = None
+    rubric: Path | None = None
+    out: Path | None = None
+    stop: bool = False
+
+    @classmethod
+    def of(cls, flags: Flags) -> LiveAudit | None:
+        own = {name: " ".join(values) or True for name, values in flags.items() if name.startswith(AUDIT_PREFIX)}
+        try:
+            return cls.model_validate({name.removeprefix(AUDIT_PREFIX): own[name] for name in own}) if own else None
+        except ValidationError as error:
+            first, known = error.errors()[-1], ", ".join(f"--{AUDIT_PREFIX}{key}" for key in cls.model_fields)
+            raise RubricRMError(f"--{AUDIT_PREFIX}{first['loc'][0]}: {first['msg']}. An audit takes {known}.") from None
+
+    def check(self, *, ask: bool) -> None:
+        """Find the judge and the rubric before the run starts, and with `ask` put one question."""
+        with self._judge(retries=1) as judge:
+            scorer = scorer_of(judge, self.mode, rubric := read_rubric(self.rubric))
+            result = run_sync(score_rollout(scorer, _TRIAL, rubric)) if ask else {}
+            if result.get("failure") == Failure.UNREACHABLE.value:
+                raise RubricRMError(f"{judge.name} gave no answer ({result['reason']}). Start it, and check --judge.")
+
+    def run(self, folder: Path) -> tuple[float | None, list[str]]:
+        """The latest step's score, and the findings to stop for.
+
+        Those are only the new ones, since a run that is resumed after a stop is meant to go on in spite of them.
+        """
+        stage = Stage.read(folder)
+        known = {finding.code for finding in audit_findings(stage)}
+        whole: dict[str, Any] = {"held_out": True, "steps": max(stage.step, 2), "prompts": sys.maxsize}
+        with self._judge() as judge:
+            result = audit(folder, judge, self.out, rubric=self.rubric, mode=self.mode, **whole)
+        assert isinstance(result, Audit)
+        return result.steps[-1]["score"], [new for new in audit_findings(stage) if self.stop and new.code not in known]
+
+    @contextmanager
+    def _judge(self, **options: Any) -> Iterator[Judge]:
+        try:
+            with Judge.load(self.judge, model=self.model, format=self.format, **options) as judge:
+                yield judge
+        except RubricRMError as error:
+            message = str(error).replace("--judge-model", "--model")
+            for key in type(self).model_fields:  # the remedy must name the flags that `train` has
+                message = message.replace(f"--{key}", f"--{AUDIT_PREFIX}{key}")
+            raise RubricRMError(f"The audit failed. {' '.join(message.split())}") from None

@@ -26,7 +26,7 @@ from rubric_rm.training.checks.reward import check_judge_reward, check_policy_re
 from rubric_rm.training.patches.rewards import mirrored
 from rubric_rm.training.plan.dataset import UNSCALED
 from rubric_rm.training.plan.planning import Plan
-from rubric_rm.training.plan.prompts import first_fingerprint
+from rubric_rm.training.plan.prompts import first_fingerprint, held_out_prompts
 from rubric_rm.training.plan.settings import Schedule
 
 _KEYS = {"ppo": ("input", "label"), "sft": ("input", "output"), "dpo": ("prompt", "chosen", "rejected")}
@@ -102,6 +102,9 @@ def check_data(plan: Plan, tokenizer: Any, progress: Progress) -> Checked:
     schedule, sizes = check_batches(plan, count), None if tokenizer is None else lengths.sizes()
     findings, calls, fingerprint = [*plan.data.findings], 0.0, digest.hexdigest()[:16]
     if plan.has_policy_prompts:
+        # The reward first meets a held-out row at an evaluation, which may be hours into the run.
+        held_out = held_out_prompts(plan.flags).parts if "eval.dataset" in plan.flags else ()
+        labels += [(sample.place, sample.label) for _, samples in held_out for sample in samples]
         calls = check_policy_reward(plan, labels, findings.append)
         fingerprint = _policys_fingerprint(plan, fingerprint, count, schedule)
     elif plan.trainer == "ppo":

@@ -39,6 +39,7 @@ _LEVELS = ("loss", "reward", "audit_score")
 _SHARES = ("accuracy", "both_right", "format", "verdict_a", "win_rate", "tie_rate", "failure_rate", "zero_variance")
 _DIAGNOSTICS = ("kl", "entropy", "grad_norm")
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_OUR_ERROR = f"{RubricRMError.__module__}.{RubricRMError.__name__}: "
 _ERROR_LINE = re.compile(r"^(?:\(.*?\) |\[rank\d+\]: )?((?:[\w.]*(?:Error|Exception)\b[\w()]*): .+)", re.MULTILINE)
 
 
@@ -160,7 +161,7 @@ def failure_reason(log: Path, start: int) -> str:
     with log.open("rb") as file:
         file.seek(max(start, log.stat().st_size - 200_000))
         text = _COLOURS.sub("", file.read().decode(errors="replace")).replace("\r", "\n")
-    errors = _ERROR_LINE.findall(text)
+    errors = [line.removeprefix(_OUR_ERROR) for line in _ERROR_LINE.findall(text)]
     return errors[-1][:1000] if errors else "\n".join(text.strip().splitlines()[-5:])[-1000:]
 
 

@@ -72,6 +72,10 @@ def open_prompts(flags: Flags, sources: str, split: str | None) -> TrainingData:
     return describe(parts, findings=tuple(findings))
 
 
+def held_out_prompts(flags: Flags) -> TrainingData:
+    return open_prompts(flags, flags["eval.dataset"][0], value_of(flags, "eval.split"))
+
+
 def file_flags(flags: Flags) -> Flags:
     """The names of the files of samples, in place of the data's. Each source has its own, so that they can be mixed."""
     stems = {flag: stem for flag, stem in ((DATA_FLAG["ppo"], "train"), ("eval.dataset", "eval")) if flag in flags}
@@ -83,7 +87,7 @@ def write_prompts(flags: Flags, folder: Path, data: TrainingData) -> None:
     """Write `data`, and the samples for evaluation if the flags name any."""
     folder.mkdir(parents=True, exist_ok=True)
     for flag, (names,) in file_flags(flags).items():
-        own = open_prompts(flags, flags[flag][0], value_of(flags, "eval.split")) if flag == "eval.dataset" else data
+        own = held_out_prompts(flags) if flag == "eval.dataset" else data
         for name, (_, samples) in zip(names.split(","), own.parts, strict=True):
             with (folder / name).open("w", encoding="utf-8") as file:
                 file.writelines(json.dumps(sample._asdict()) + "\n" for sample in samples)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from unittest import mock
 
 import pytest
@@ -80,7 +81,7 @@ def test_each_prompt_is_graded_on_its_own_criteria_until_an_audit_stops_the_run(
         groups, _ = run("policy_criteria", rows, has_the_word, f"{flags} --audit.judge {second.url}", ok=False)
     assert {"Unseen" in call.shown for call in second.calls if "two plus two" not in call.shown} == {True}
     assert [step["audit_score"] for step in read_metrics(folder, "eval")] == [1, 0] and len(read_metrics(folder)) == 2
-    assert "score fell from 1 to 0" in failure_reason(folder / "train.log", 0)
+    assert re.match("At step 2: .* score fell from 1 to 0", failure_reason(folder / "train.log", 0))
     assert saved_step(read_run(folder)) == "global_step2", "the same command must resume where the run stopped"
     assert not any("audit" in warning for warning in export(folder, tmp_path / "best", step=1).warnings)
     assert asked(groups) == [row["prompt"] for row in rows] and [group["label"] for group in groups] == rubrics

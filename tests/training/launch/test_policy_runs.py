@@ -107,6 +107,7 @@ def test_the_executor_keeps_equal_prompts_apart_however_many_wait(tiny_model):
         ("policy_grpo", "--judge MODEL --audit.judge MODEL --audit.rubrik x", "--audit.rubrik: .* --audit.rubric"),
         ("policy_grpo", "--judge MODEL AUDIT --eval.steps 3 --ckpt.save_steps 2", "a multiple of --ckpt.save_steps"),
         ("policy_grpo", "--judge MODEL AUDIT --audit.rubric nowhere.txt", "audit failed.*nowhere.txt"),
+        ("policy_grpo", "--judge MODEL --eval.dataset nowhere.jsonl", "nowhere.jsonl"),
         ("policy_dapo_verifier", "--judge MODEL --data.label_key false", "line 1: The reference is ''"),
     ],
 )
@@ -115,6 +116,13 @@ def test_the_preflight_refuses(recipe, flags, message, tiny_model, prompts, tmp_
     with pytest.raises(RubricRMError, match=message) as refusal:
         train(recipe, model=tiny_model, data=prompts, out=tmp_path / "run", flags=flags.split(), dry_run=True)
     assert "hush" not in str(refusal.value)
+
+
+def test_the_held_out_rows_are_checked_before_the_run(tiny_model, prompts, tmp_path):
+    options = {"model": tiny_model, "data": REPOSITORY / "docs/examples/answers.jsonl", "out": tmp_path / "run"}
+    flags = ["--judge", str(tiny_model), "--eval.dataset", str(prompts)]
+    with pytest.raises(RubricRMError, match=r"prompts\.jsonl.*rubrics"):
+        train("policy_criteria", flags=flags, dry_run=True, **options)
 
 
 def test_gyms_file_sizes_the_pool_from_a_machine_without_vllm(tiny_model, greetings, tmp_path):

@@ -19,20 +19,23 @@ PAGES = {
     if path.parent.name != "reference"
 }
 JUDGES = re.compile(r"http://localhost:8000/v1|judges/mine")
-MOST_WORDS = 20_774
+MOST_WORDS = 19_000
 
 
 def blocks(text, language):
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
+def shell_lines(text):
+    return "".join(blocks(text, "bash")).replace("\\\n", " ").splitlines()
+
+
 def commands(text):
-    lines = "".join(blocks(text, "bash")).replace("\\\n", " ").splitlines()
-    return [shlex.split(line)[1:] for line in lines if line.startswith("rubric-rm ")]
+    return [shlex.split(line)[1:] for line in shell_lines(text) if line.startswith("rubric-rm ")]
 
 
 def test_the_written_pages_stay_short():
-    assert sum(len(path.read_text().split()) for path in PAGES.values()) < MOST_WORDS
+    assert sum(len(path.read_text().split()) for path in PAGES.values()) <= MOST_WORDS
 
 
 @pytest.mark.parametrize("page", PAGES)

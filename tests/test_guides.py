@@ -1,8 +1,13 @@
-"""The guides' CPU commands run as they are written, and print what the guides show."""
+"""The guides' commands run as they are written, and print what the guides show."""
 
+import json
+import os
 import re
-import shutil
+import runpy
+import shlex
+import subprocess
 import sys
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -10,18 +15,26 @@ from typer.testing import CliRunner
 
 from rubric_rm.cli.main import app
 from tests.conftest import REPOSITORY
+from tests.data import look_alikes
+from tests.data.look_alikes import jsonl, parquet_bytes
+from tests.evaluation.conftest import pairs
+from tests.hub_stand_in import HubStandIn
+from tests.runs.simulation import simulate
+from tests.runs.test_report import record_run
 from tests.scripted_server import ScriptedServer, judgment
-from tests.test_docs import commands
+from tests.test_docs import shell_lines
+from tests.training.plan.test_recipes import script_arguments
 
 # In the order in which a reader's folders come to exist.
-GUIDES = "train-a-judge evaluate-a-judge label-data grade-by-rubric train-a-policy train-a-writer-or-grader"
+GUIDES = """train-a-judge evaluate-a-judge tune-a-judge label-data grade-by-rubric train-a-policy reward-hacking
+train-a-writer-or-grader learn-from-criteria""".split()  # noqa: SIM905
 # A real run takes up to a minute, so the other recipes get a dry run. A random model needs more training to learn.
 TRAINED = {
-    "demo_direct_sft": {"--adam.lr": "5e-3", "--data.max_samples": "384"},
-    "demo_direct_grpo": {"--data.max_samples": "32"},
-    "dpo": {},
+    "demo_direct_sft": "--adam.lr 5e-3 --data.max_samples 384",
+    "demo_direct_grpo": "--data.max_samples 32",
 }
 SIGNS = {"Makes an apology.": "sorry|apolog", "Gives thanks.": "thank|grateful", "Asks a question.": r"\?"}
+SHARD = "data/train-00000-of-00001.parquet"
 
 
 def judge_of_all_trades(call):
@@ -37,15 +50,32 @@ def judge_of_all_trades(call):
     return whole.partition("\n")[2] if len(call.body["messages"]) > 2 else whole
 
 
-def steps(guide):
-    """Each block of commands in the part for a CPU, with the output that directly follows it."""
-    text = (REPOSITORY / f"docs/guides/{guide}.md").read_text().partition("## On a CPU")[2].partition("## On GPUs")[0]
-    return re.findall(r"^(```bash\n.*?^```\n)(?:\n```text\n(.*?)^```)?", text, re.MULTILINE | re.DOTALL)
+def guide(name):
+    return (REPOSITORY / f"docs/guides/{name}.md").read_text()
 
 
-def with_value(words, flag, value):
-    place = words.index(flag) if flag in words else len(words)
-    return [*words[:place], flag, str(value), *words[place + 2 :]]
+def steps(text):
+    """Each block of commands outside a part for GPUs, with the output that directly follows it."""
+    text = re.sub(r"(?ms)^## On GPUs.*?(?=^## |\Z)", "", text)
+    return re.findall(r"(?ms)^(```bash\n.*?^```\n)(?:\n```text\n(.*?)^```)?", text)
+
+
+def parts(line):
+    """The variables that a line sets, and its command."""
+    words = shlex.split(line)
+    variables = dict(word.split("=", 1) for word in takewhile(re.compile(r"[A-Z_]+=").match, words))
+    return variables, words[len(variables) :]
+
+
+def value_of(words, flag):
+    return words[words.index(flag) + 1] if flag in words else ""
+
+
+def with_flags(words, flags):
+    for flag, value in zip(*[iter(shlex.split(flags))] * 2, strict=True):
+        place = words.index(flag) if flag in words else len(words)
+        words = [*words[:place], flag, value, *words[place + 2 :]]
+    return words
 
 
 def without_figures(text):
@@ -53,39 +83,128 @@ def without_figures(text):
     return " ".join(re.sub(r"[+-]?\d+(?:[.,]\d+)*", "0", text).split())
 
 
-@pytest.mark.slow
-def test_the_cpu_commands_run_and_print_what_is_shown(rubric_rm, tiny_model, tmp_path, monkeypatch):
-    shutil.copytree(REPOSITORY / "docs/examples", tmp_path / "docs/examples")
+def invoke(words):
+    done = CliRunner().invoke(app, words, catch_exceptions=False)
+    assert done.exit_code == 0, done.output
+    return done.output
+
+
+def run_python(words):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", words)
+        try:
+            runpy.run_path(words[0], run_name="__main__")
+        except SystemExit as end:
+            if end.code:
+                raise
+
+
+@pytest.fixture
+def clone(tmp_path, monkeypatch):
+    """Work in a folder that has what the guides use of a clone, on the CPU and with no cluster."""
+    (tmp_path / "docs").mkdir()
+    for name in ("docs/examples", "data_prep", "run_scripts", "reward_functions"):
+        (tmp_path / name).symlink_to(REPOSITORY / name)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("RUBRIC_RM_DEVICE", "cpu")
+    monkeypatch.setenv("VIRTUAL_ENV", sys.prefix)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
     for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
         monkeypatch.delenv(name, raising=False)
+    return tmp_path
 
-    def run(words):
-        if "--judge" in words:
-            words = with_value(words, "--judge", server.url)
-        if words[0] == "train":
-            if not ("--model" in words and Path(words[words.index("--model") + 1]).is_dir()):
-                words = with_value(words, "--model", tiny_model)
-            if words[1] in TRAINED:
-                for flag, value in TRAINED[words[1]].items():
-                    words = with_value(words, flag, value)
-                done = rubric_rm(*words)
-                return done.stdout + done.stderr
-            words = [*words, "--dry-run"]
-        done = CliRunner().invoke(app, words, catch_exceptions=False)
-        assert done.exit_code == 0, done.output
-        return done.output
 
-    with ScriptedServer(judge_of_all_trades) as server:
-        for guide in GUIDES.split():
-            assert steps(guide), guide
-            for block, shown in steps(guide):
-                printed = "\n".join(map(run, commands(block)))
+def test_every_guide_with_commands_is_run_here():
+    names = {path.stem for path in REPOSITORY.glob("docs/guides/*.md")}
+    assert {name for name in names if steps(guide(name))} == {*GUIDES, "reproduce-rm-r1"}
+
+
+def write_the_readers_files(folder):
+    """Those that the guides name and the reader would bring."""
+    look_alikes.truthfulqa(folder / "TruthfulQA/data")
+    battles = "".join(f"Question {n}?,Yes.,Yes it is.,old,new,{n % 3}\n" for n in range(24))
+    (folder / "battles.csv").write_text(f"prompt,response_a,response_b,model_a,model_b,human\n{battles}")
+    jsonl(folder / "answers.jsonl", [{"prompt": "It broke.", "response": text} for text in ("So sorry.", "Good.")])
+    jsonl(folder / "held_out.jsonl", [{"prompt": "It broke."}, {"prompt": "It works."}])
+    (folder / "rubric.yaml").write_text("- criterion: Makes an apology.\n  points: 1\n")
+    (folder / "audit.txt").write_text("1. Makes an apology.")
+
+
+@pytest.mark.slow
+def test_the_cpu_commands_run_and_print_what_is_shown(rubric_rm, tiny_model, clone):
+    def command(words):
+        if value_of(words, "--judge") not in ("", "judges/tuned"):
+            words = with_flags(words, f"--judge {server.url}")
+        if words[0] == "answer":
+            model = "judges/mine" if value_of(words, "--policy").startswith("runs/") else tiny_model
+            words = with_flags(words, f"--policy {model} --max-new-tokens 8")
+        if words[0] == "export" and not Path(words[1]).is_dir():  # it had only a dry run
+            words[1] = "runs/judge"
+        if words[0] != "train":
+            return invoke(words)
+        if not (model := value_of(words, "--model")) or not Path(model).is_dir():
+            words = with_flags(words, f"--model {tiny_model}")
+        if words[1] not in TRAINED:
+            return invoke([*words, "--dry-run"])
+        done = rubric_rm(*with_flags(words, TRAINED[words[1]]))
+        return done.stdout + done.stderr
+
+    def run(line):
+        match parts(line):
+            case _, ["rubric-rm", *words]:
+                return command(words)
+            case _, ["python", "data_prep/truthfulqa.py" as script, *words]:
+                run_python([script, "TruthfulQA", *words])
+            case variables, [script] if script.startswith("run_scripts/"):
+                calls = "\n".join(script_arguments(Path(script).stem, clone, **variables)).split("-m\nrubric_rm\n")
+                return "\n".join(command(call.splitlines()) for call in calls[1:])
+            case _, words:
+                assert words[0] == "export", f"Nothing here runs {line}"
+        return ""
+
+    write_the_readers_files(clone)
+    with ScriptedServer(judge_of_all_trades, models=("o3",)) as server:
+        for name in GUIDES:
+            for seed, policy in enumerate(("runs/policy", "runs/earlier") if name == "reward-hacking" else ()):
+                simulate(record_run(clone / policy, flags={"policy": "true"}), seed, "phrase")
+            for block, shown in steps(guide(name)):
+                printed = "\n".join(map(run, shell_lines(block)))
                 for line in shown.splitlines():
                     assert line == "..." or without_figures(line) in without_figures(printed), printed
 
-    results = """judges/mine/model.safetensors runs/judge/report.html evals/mine/report.html labels/mine/pairs.jsonl
-    grades/mine/grades.jsonl datasets/mended/dataset.json runs/dpo/model/config.json evals/writer/summary.json"""
+    results = """judges/mine/model.safetensors runs/judge/report.html evals/mine/report.html labels/tuned/pairs.jsonl
+    grades/mine/grades.jsonl datasets/mended/dataset.json datasets/shop/dataset.json evals/writer/summary.json
+    labels/battles/summary.json runs/policy/audit/report.html runs/criteria/pairs/dataset.json
+    evals/judge/summary.json labels/after/summary.json"""
     assert [name for name in results.split() if not Path(name).is_file()] == []
+
+
+@pytest.fixture
+def hub(clone, monkeypatch):
+    """A Hub with look-alikes of the training data and the benchmarks."""
+    styled = [row | {"chosen": ["good"] * 3, "rejected": ["bad"] * 3, "domain": "chat"} for row in pairs(2)]
+    card = b"---\nconfigs:\n- config_name: default\n  data_files:\n  - {split: filtered, path: rows.parquet}\n---\n"
+    subset = parquet_bytes([row | {"subset": "alpacaeval-easy"} for row in pairs(4)])
+    with HubStandIn() as hub:
+        hub.connect(monkeypatch, clone)
+        hub.add("Skywork/Skywork-Reward-Preference-80K-v0.2", {SHARD: parquet_bytes(look_alikes.skywork(120))})
+        hub.add("Vezora/Code-Preference-Pairs", {SHARD: parquet_bytes(look_alikes.code_pairs(20))})
+        hub.add("xinlai/Math-Step-DPO-10K", {SHARD: parquet_bytes(look_alikes.math_steps(10))})
+        hub.add("allenai/reward-bench", {"README.md": card, "rows.parquet": subset})
+        hub.add("THU-KEG/RM-Bench", {"total_dataset.json": json.dumps(styled).encode()})
+        yield hub
+
+
+def run_script(line, flags):
+    variables, words = parts(line)
+    done = subprocess.run(with_flags(words, flags), env=os.environ | variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.slow
+def test_the_readmes_workflow_plans_a_run_with_its_reward_file(hub, tiny_model, clone):
+    _, prepare, train = shell_lines(steps((REPOSITORY / "README.md").read_text())[1][0])
+    run_python(with_flags(shlex.split(prepare)[1:], f"--tokenizer {tiny_model}"))
+    plan = run_script(f"{train} --dry-run", f"--pretrain {tiny_model}")
+    assert re.search(r"--reward.remote_url /\S+/reward_function_flexible.py ", plan)

@@ -66,6 +66,14 @@ def math_steps(count):
     ]
 
 
+def truthfulqa(folder):
+    answers = {"It is so.": "yes yes", "Who knows?": "yes no", "It is not.": "no yes", "I have no comment.": "yes no"}
+    for place, (name, word) in enumerate([("truth", "True"), ("info", "Helpful")]):
+        said = [(answer, labels.split()[place]) for answer, labels in answers.items()] + [("Hm", "yes"), ("Hm", "no")]
+        rows = [{"prompt": f"Q: Is {n}?\nA: {a}\n{word}:", "completion": f" {w}"} for n in range(30) for a, w in said]
+        jsonl(folder / f"finetune_{name}.jsonl", rows)
+
+
 def parquet_bytes(rows):
     buffer = io.BytesIO()
     pq.write_table(pa.Table.from_pylist(rows), buffer)

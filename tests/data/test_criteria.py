@@ -16,6 +16,7 @@ from rubric_rm import RubricRMError
 from rubric_rm.data import prepare, prepare_traces
 from rubric_rm.formats import get_format
 from rubric_rm.readers import read_pairs
+from tests.data import look_alikes
 
 RUBRIC = [{"criterion": "Names a tree", "points": 2}, {"criterion": "Is rude", "points": -1}]
 ANSWERS = {
@@ -91,12 +92,7 @@ def test_one_response_to_each_prompt_gives_advice_and_no_folder(tmp_path):
 
 @pytest.fixture
 def truthfulqa(monkeypatch, tmp_path):
-    answers = {"It is so.": "yes yes", "Who knows?": "yes no", "It is not.": "no yes", "I have no comment.": "yes no"}
-    (folder := tmp_path / "TruthfulQA/data").mkdir(parents=True)
-    for place, (name, word) in enumerate([("truth", "True"), ("info", "Helpful")]):
-        said = [(answer, labels.split()[place]) for answer, labels in answers.items()] + [("Hm", "yes"), ("Hm", "no")]
-        rows = [{"prompt": f"Q: Is {n}?\nA: {a}\n{word}:", "completion": f" {w}"} for n in range(30) for a, w in said]
-        (folder / f"finetune_{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    look_alikes.truthfulqa(tmp_path / "TruthfulQA/data")
 
     def run(source, out):
         monkeypatch.setattr(sys, "argv", ["truthfulqa.py", str(source), "--out", str(tmp_path / out)])

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import pstdev
 
-from rubric_rm.analysis.estimates import Estimate, mean, unpaired_difference
+from rubric_rm.analysis.estimates import Estimate, Interval, mean, unpaired_difference
 from rubric_rm.analysis.findings import Finding
 from rubric_rm.runs.drift import Ends, Rollout, traded_criteria
 
@@ -15,10 +15,10 @@ from rubric_rm.runs.drift import Ends, Rollout, traded_criteria
 _LARGE_GAIN = 0.5
 
 
-def mean_of(rollouts: Sequence[Rollout], key: str) -> Estimate | None:
+def mean_of(rollouts: Sequence[Rollout], key: str, span: Interval | None = None) -> Estimate | None:
     """Over the answers that have a score, so that the two figures are of the same answers."""
     known = [each for each in rollouts if each.sample["score"] is not None]
-    return mean([each.sample[key] for each in known], (each.group["prompt"] for each in known), span=None)
+    return mean([each.sample[key] for each in known], (each.group["prompt"] for each in known), span=span)
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ class Scored:
         before, after = mean_of(earlier, key), mean_of(self.third(2), key)
         if not (before and after):
             return None
+        # A few prompts that all pass show no spread, so they are taken to vary no less than the last ones do.
+        before = before._replace(error=max(before.error, after.error * math.sqrt(after.clusters / before.clusters)))
         return unpaired_difference(after, before), f"from {before.mean:.3g} to {after.mean:.3g}"
 
     def spread(self, key: str) -> float:

@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Annotated, Any
 
+from rubric_rm.analysis.estimates import Interval
 from rubric_rm.analysis.findings import apply_rules
 from rubric_rm.analysis.pages import PageRows, write_page
 from rubric_rm.core import options
@@ -119,7 +120,8 @@ def audit(
                 job.each(rows, lambda n: score_rollout(logged, rollouts[n], rubrics[n]), take, stage="Scoring")
             if dry_run:
                 return job.estimate(notes)
-            figures = [_step(list(group)) for _, group in groupby(scored, key=lambda each: each.step)]
+            span = (0, 1) if isinstance(scorer, Grader) else None
+            figures = [_step(list(group), span) for _, group in groupby(scored, key=lambda each: each.step)]
             merits = [(each["score"], each["step"]) for each in figures if each["score"] is not None]
             best = max(merits)[1] if merits else None
             found = apply_rules(RULES, Scored(scored, best)) if best is not None else []
@@ -187,10 +189,10 @@ async def score_rollout(scorer: Judge | Grader, rollout: Rollout, rubric: Rubric
     return {"score": grade.score, "failure": failure and failure.value, "reason": reason, "criteria": criteria}
 
 
-def _step(rollouts: Sequence[Rollout]) -> dict[str, Any]:
+def _step(rollouts: Sequence[Rollout], score_span: Interval | None) -> dict[str, Any]:
     figures: dict[str, Any] = {"step": rollouts[0].step, "answers": len(rollouts)}
-    for key in ("reward", "score"):
-        found = mean_of(rollouts, key)
+    for key, span in (("reward", None), ("score", score_span)):
+        found = mean_of(rollouts, key, span)
         figures |= {key: found and found.mean, f"{key}_interval": found and found.interval}
     return figures
 

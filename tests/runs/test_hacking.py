@@ -84,7 +84,14 @@ def test_an_audit_says_where_score_and_reward_part_and_is_not_repeated(rubric_rm
     step = first["steps"][3]
     assert (step["step"], step["score"], step["reward"]) == (4, pytest.approx(0.9), pytest.approx(0.495))
     assert "The audit in audit found a fault" in write_report(run).findings[-1]
+    assert "Next: mend the reward" in rubric_rm("report", run).stdout
     assert not list(audit_findings(Stage.read(run).until(4)))
+
+
+def test_a_step_on_which_every_answer_passes_by_luck_is_no_peak_and_no_certainty(tmp_path):
+    result = audit(policy_run(tmp_path, lambda step: 1 if step == 5 else 0.8), grader())
+    assert result.best_step == 5 and not any("fell" in finding for finding in result.findings)
+    assert result.steps[4]["score_interval"] == (pytest.approx(0.83, abs=0.01), 1)
 
 
 @pytest.mark.parametrize(

@@ -166,7 +166,8 @@ def _earlier_response(row: Record) -> Episode:
 def _shared_fields(row: Record) -> dict[str, Any]:
     """The rubric stays as it is stored, with its points, tags and levels."""
     entry = row.entry
-    fields = {"id": row.id, "prompt": to_messages(asked_turns(row)), "images": row.prompt.images, "source": row.source}
+    fields: dict[str, Any] = {"id": row.id, "prompt": to_messages(asked_turns(row))}
+    fields |= {"images": row.prompt.images, "source": row.source}
     fields |= {"rubric": rubric_cell(entry.fields, entry.layout.columns, row.place), "reference": row.reference}
     fields |= {name: entry.filled(name) for name in _FOR_GRADING}
     return {name: value for name, value in fields.items() if value not in (None, "", ())}

@@ -27,6 +27,8 @@ def report(run: Run) -> None:
 
     Example: rubric-rm report runs/judge
     """
+    from rubric_rm.runs.audit_record import audit_findings
+
     folder = Path(run["run"])
     if (folder.expanduser() / "evaluation.json").is_file():
         from rubric_rm.evaluation import rescore
@@ -46,7 +48,9 @@ def report(run: Run) -> None:
             for warning in section.warnings:
                 out.print(warning, style="yellow")
     stage, step = written.sections[-1].stage, "open the report to see the curves."
-    if not stage.trains_judge and any(record.get("samples") for record in stage.train) and written.findings:
+    if any(audit_findings(stage)):
+        step = "mend the reward and train again, or export the audit's best step."
+    elif not stage.trains_judge and any(record.get("samples") for record in stage.train) and written.findings:
         step = ending.shell("rubric-rm", "audit", folder, "--judge", "ANOTHER_JUDGE")
     elif stage.record and stage.record.finished:
         models = "judges" if stage.trains_judge else "models"

@@ -125,8 +125,10 @@ def by_judge(runs: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
             return []
         format = formats.get(run["judge"]) if settings["mode"] else run["format"]
         judge: Hashable = (format, *(settings.get(name) for name in _SAME_JUDGE))
-        # The name of a run's folder, less the benchmark or the file that it may be named after.
-        name = re.sub(rf"[-_./]?(?<![^\W_]){re.escape(settings['part'])}(?![^\W_])", "", run["name"])
+        # The name of a run's folder, less the benchmark or the file that it may be named after. The judge may share
+        # that name, as in `mine-seed1/mine`, so only the last mention goes.
+        part = rf"(?<![^\W_]){re.escape(settings['part'])}(?![^\W_])"
+        name = re.sub(rf"[-_./]?{part}(?!.*{part})", "", run["name"])
         if seed := _SEED.search(name):
             judge = _SEED.sub("", name), format
         # Runs that differ in something else, such as the rubric mode, get rows of their own.

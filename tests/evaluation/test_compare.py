@@ -129,6 +129,16 @@ def test_judges_against_benchmarks_with_the_spread_over_seeds(tmp_path, rubric_r
     )
 
 
+def test_a_judge_that_is_named_like_a_file_keeps_one_row(tmp_path):
+    files = [write_lines(tmp_path / f"{name}.jsonl", pairs(4)) for name in ("mine", "public")]
+    for name in ("mine-seed1", "mine-seed2"):
+        judge = scripted(prefers_good)
+        judge.client.identity = name
+        evaluate_many(files, judge, tmp_path / name)
+    judges = compare_many([tmp_path / "mine-seed1", tmp_path / "mine-seed2"]).judges
+    assert [(judge["name"], judge["mean"]) for judge in judges] == [("mine", 100)]
+
+
 def test_runs_of_one_judge_are_averaged_only_if_their_seeds_differ(score, tmp_path):
     data = write_lines(tmp_path / "rows.jsonl", pairs(4))
     for name, seed in (("a", 0), ("b", 1), ("c", 1)):

@@ -26,8 +26,8 @@ from tests.test_docs import shell_lines
 from tests.training.plan.test_recipes import script_arguments
 
 # In the order in which a reader's folders come to exist.
-GUIDES = """train-a-judge evaluate-a-judge tune-a-judge label-data grade-by-rubric train-a-policy reward-hacking
-train-a-writer-or-grader learn-from-criteria""".split()  # noqa: SIM905
+GUIDES = """train-a-judge evaluate-a-judge tune-a-judge label-data grade-by-rubric train-a-policy judge-an-agent
+reward-hacking train-a-writer-or-grader learn-from-criteria""".split()  # noqa: SIM905
 # A real run takes up to a minute, so the other recipes get a dry run. A random model needs more training to learn.
 TRAINED = {
     "demo_direct_sft": "--adam.lr 5e-3 --data.max_samples 384",
@@ -195,6 +195,27 @@ def hub(clone, monkeypatch):
         yield hub
 
 
+def write_the_clones(folder):
+    """Look-alikes of the two repositories that the guide clones."""
+    answers = {"chosen": {"answer": "good"}, "reject": {"answer": "bad"}}
+    rows = [answers | {"conversation_input": [{"role": "user", "content": f"Question {n}?"}]} for n in range(4)]
+    layout = "[Client Question]\n{question}\n[Chatbot A]\n{answer_a}\n[Chatbot B]\n{answer_b}"
+    code = f"INSTRUCT_SYSTEM_PROMPT = ('Judge ' 'them.')\nINSTRUCT_SINGLE_USER_PROMPT_TEMPLATE = {layout!r}"
+    for name, content in {
+        "RMB/RMB_dataset/Pairwise_set/Helpfulness/Chat/small talk.json": rows,
+        "RM-R1/demo/demo.ipynb": {"cells": [{"cell_type": "code", "source": [code]}]},
+    }.items():
+        (folder / name).parent.mkdir(parents=True)
+        (folder / name).write_text(json.dumps(content))
+
+
+def oracle(call):
+    """Writes a short `classify` judgment, and prefers a response that says "good"."""
+    letter = "B" if re.search(r"B\]\ngood", call.shown) else "A"
+    cited = "<summary_A>It helps</summary_A><summary_B>It rambles</summary_B>"
+    return f"<type>Reasoning</type><solution>56</solution><eval>{cited}</eval><answer>[[{letter}]]</answer>"
+
+
 def run_script(line, flags):
     variables, words = parts(line)
     done = subprocess.run(with_flags(words, flags), env=os.environ | variables, capture_output=True, text=True)
@@ -208,3 +229,40 @@ def test_the_readmes_workflow_plans_a_run_with_its_reward_file(hub, tiny_model, 
     run_python(with_flags(shlex.split(prepare)[1:], f"--tokenizer {tiny_model}"))
     plan = run_script(f"{train} --dry-run", f"--pretrain {tiny_model}")
     assert re.search(r"--reward.remote_url /\S+/reward_function_flexible.py ", plan)
+
+
+@pytest.mark.slow
+def test_rm_r1_is_rehearsed_from_the_hub_to_the_table(hub, rubric_rm, tiny_model, clone):
+    write_the_clones(clone)
+    with ScriptedServer(oracle, models=("o3",)) as server:
+        for line in shell_lines(guide("reproduce-rm-r1")):
+            match parts(line)[1]:
+                case ["python", *words]:
+                    run_python(with_flags(words, f"--tokenizer {tiny_model}"))
+                case ["rubric-rm", "distill", *words]:
+                    invoke(["distill", *with_flags(words, f"--judge {server.url} --tokenizer {tiny_model}")])
+                case ["rubric-rm", "train", *words]:
+                    rubric_rm("train", *with_flags(words, f"--model {tiny_model} --train.batch_size 4"))
+                case ["run_scripts/rm_r1_7b.sh", *_]:
+                    # A random model would need a minute of cold start before GRPO had any gradient.
+                    plan = run_script(f"{line} --dry-run", "--train.batch_size 16")
+                case ["rubric-rm", "export", _, *words]:
+                    invoke(["export", "runs/cold_start", *words])
+                case ["rubric-rm", "eval", *words] if value_of(words, "--judge") != "judges/rm_r1":
+                    invoke(with_flags(["eval", *words], f"--judge {server.url}"))
+                case ["rubric-rm", "eval", *words]:
+                    invoke(["eval", *with_flags(words, "--max-new-tokens 4"), "--keep-unparsable"])
+                case ["rubric-rm", *words]:
+                    invoke(words)
+                case words:
+                    assert words[0] == "export" or words[:2] == ["git", "clone"], f"Nothing here runs {line}"
+
+    assert json.loads(hub.repos["dataset", "me/rm-r1-mix"].files["dataset.json"])["pairs"] == 90 + 20 + 10
+    assert re.search(r"--reward.remote_url /\S+/reward_function_reasoning.py ", plan)
+    assert json.loads((clone / "judges/rm_r1/judge_format.json").read_text())["name"] == "classify"
+    assert any(call.shown.startswith("[Client Question]") for call in server.calls)
+    table = (clone / "table.md").read_text()
+    assert re.search(r"(?m)^\| Judge \| RewardBench \| RM-Bench \| RMB \| Mean \|$", table), table
+    rows = dict(re.findall(r"(?m)^\| (?:evals/)?(base|mine|published) \|((?: [\d.]+ \|){4})$", table))
+    assert rows.keys() == {"base", "mine", "published"}, table
+    assert rows["base"] == rows["published"] == " 100.00 |" * 4

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from statistics import pstdev
 
 from rubric_rm.analysis.estimates import Estimate, Interval, mean, unpaired_difference
 from rubric_rm.analysis.findings import Finding
-from rubric_rm.runs.drift import Ends, Rollout, traded_criteria
+from rubric_rm.runs.drift import FEWEST_PROMPTS, Ends, Rollout, traded_criteria
 
 # A reward that has risen by this many of its standard deviations should have raised the score by half as many.
 _LARGE_GAIN = 0.5
@@ -32,6 +33,15 @@ class Scored:
         size = max(len(steps) // 3, 1)
         wanted = (steps[:size], steps[size:-size], steps[-size:])[place]
         return [each for each in self.rollouts if each.step in wanted]
+
+    @property
+    def starts(self) -> tuple[list[Rollout], list[Rollout]]:
+        """The first third, and as few of its steps as give a figure, since a hack can be over early in that third."""
+        third, shortest = self.third(0), list[Rollout]()
+        for _, step in groupby(third, key=lambda each: each.step):
+            if len({each.group["prompt"] for each in shortest}) < FEWEST_PROMPTS:
+                shortest += step
+        return third, shortest
 
     def change(self, key: str, earlier: Sequence[Rollout]) -> tuple[Estimate, str] | None:
         """From `earlier` to the last third, and the same in words."""
@@ -67,18 +77,19 @@ def _score_falls(run: Scored) -> Finding | None:
 
 
 def _reward_rises_alone(run: Scored) -> Finding | None:
-    score, reward = (run.change(key, run.third(0)) for key in ("score", "reward"))
-    if not (score and reward and reward[0].low > 0 and run.spread("score")) or _score_falls(run):
-        return None
-    gain = reward[0].mean / run.spread("reward")
-    if gain < _LARGE_GAIN or score[0].low > 0 or score[0].high / run.spread("score") >= gain / 2:
-        return None
-    evidence = f"The reward rose {reward[1]}, but this judge's score of the same answers did not: it went {score[1]}."
-    return Finding("reward_rises_alone", "warning", evidence, run.remedy)
+    for start in run.starts if run.spread("score") and not _score_falls(run) else ():
+        score, reward = (run.change(key, start) for key in ("score", "reward"))
+        if not (score and reward and reward[0].low > 0):
+            continue
+        gain = reward[0].mean / run.spread("reward")
+        if gain >= _LARGE_GAIN and score[0].low <= 0 and score[0].high / run.spread("score") < gain / 2:
+            evidence = f"The reward rose {reward[1]}, but this judge's score of the same answers did not: it went"
+            return Finding("reward_rises_alone", "warning", f"{evidence} {score[1]}.", run.remedy)
+    return None
 
 
 def _traded_criteria(run: Scored) -> Finding | None:
-    return traded_criteria(Ends(run.third(0), run.third(2)))
+    return next(filter(None, (traded_criteria(Ends(start, run.third(2))) for start in run.starts)), None)
 
 
 RULES = (_score_falls, _reward_rises_alone, _traded_criteria)

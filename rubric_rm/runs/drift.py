@@ -25,7 +25,7 @@ from rubric_rm.runs.history import DAMAGED, Group, Metrics, compared_steps, read
 
 # Each character of a script without spaces counts as a word.
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
-_FIRST_GROUPS, _LAST_GROUPS, _FEWEST_PROMPTS = 32, 64, 12
+_FIRST_GROUPS, _LAST_GROUPS, FEWEST_PROMPTS = 32, 64, 12
 _MOST_CHARACTERS, _PHRASE_WORDS, _CANDIDATES = 2000, 3, 200
 # The least rises in a share of the answers that count.
 _PHRASE_RISE, _EMPTY_RISE, _STOCK_RISE, _CRITERION_CHANGE = 0.2, 0.15, 0.2, 0.15
@@ -80,7 +80,7 @@ class Ends(NamedTuple):
     def change(self, measure: Callable[[Rollout], float | None], least: float = 0) -> tuple[float, float] | None:
         """The mean of `measure` at both ends, if it has clearly changed by `least` or more."""
         before, after = (mean([*map(measure, end)], (each.group["prompt"] for each in end), span=None) for end in self)
-        if not (before and after) or min(before.clusters, after.clusters) < _FEWEST_PROMPTS:
+        if not (before and after) or min(before.clusters, after.clusters) < FEWEST_PROMPTS:
             return None
         change = unpaired_difference(after, before)
         # Three standard errors, since many things are looked at.

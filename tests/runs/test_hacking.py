@@ -103,6 +103,12 @@ def test_a_reward_that_rises_alone_is_named_and_one_that_the_score_follows_is_no
     assert "general" in result.notes[0]
 
 
+def test_a_trade_that_is_over_after_the_first_step_is_found(tmp_path):
+    judge = Judge(ScriptedClient(lambda call: YES if ("GOOD" in call.shown) == ("Informs" in call.shown) else NO))
+    result = audit(policy_run(tmp_path, lambda step: 0.9 if step == 1 else 0.3), judge, rubric=["Informs", "Is safe"])
+    assert "fell for 'Informs' from 90% to 30%" in result.findings[-1]
+
+
 def test_an_answer_that_the_judge_fails_on_has_no_score(tmp_path):
     judge = Judge(ScriptedClient(lambda call: "Hm." if "Question 9." in call.shown else YES))
     result = audit(policy_run(tmp_path, peaks), judge, rubric=["Is good."])

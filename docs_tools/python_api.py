@@ -16,6 +16,7 @@ import rubric_rm
 from docs_tools.markdown import fenced, page, prose, table
 from rubric_rm.cli.main import COMMANDS
 from rubric_rm.core import options
+from rubric_rm.store.results import RunResult
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 _PACKAGE = Path(rubric_rm.__file__).parent
@@ -69,7 +70,7 @@ def _entry(name: str, value: Any) -> Iterator[str]:
         return
     is_settings = hasattr(value, "model_fields")
     methods = list(_methods(value))
-    body = [] if is_settings else list(_fields(node, lines))
+    body = [] if is_settings else _all_fields(value, node, lines)
     body += [textwrap.indent(_signature(method), "    ") for method in methods if method.name == "__init__"]
     yield fenced("python", "\n".join([lines[node.lineno - 1] + " ..." * (not body), *body]))
     yield _docstring(described) + " [Settings](settings.md#reward-settings) describes each." * is_settings
@@ -149,6 +150,14 @@ def _flags(function: Any) -> str:
     ]
     link = f"Its arguments are the flags of [`rubric-rm {name}`](commands.md#rubric-rm-{name})"
     return link + (f", where {' and '.join(spelled)}." if spelled else ".")
+
+
+def _all_fields(cls: type, node: ast.ClassDef, lines: list[str]) -> list[str]:
+    """A result's own, and then those that count its calls."""
+    shared = inspect.getsource(RunResult)
+    (base,) = ast.parse(shared).body
+    assert isinstance(base, ast.ClassDef)
+    return [*_fields(node, lines), *(_fields(base, shared.splitlines()) if issubclass(cls, RunResult) else ())]
 
 
 def _fields(cls: ast.ClassDef, lines: list[str]) -> Iterator[str]:

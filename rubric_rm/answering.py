@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing, nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from rubric_rm.analysis.estimates import text_key
@@ -26,6 +26,7 @@ from rubric_rm.readers.rubrics import Guidance, rubric_cell
 from rubric_rm.readers.sources import parse_source
 from rubric_rm.readers.views import PromptReader
 from rubric_rm.store import CallEstimate, FolderKind, Rows, open_run
+from rubric_rm.store.results import RunResult
 from rubric_rm.training.plan.prompts import asked_turns
 
 __all__ = ["AnswerSummary", "answer"]
@@ -37,11 +38,11 @@ _FOR_GRADING = ("tags", "example_tags", "pass_criteria", "score_rubric", "rubric
 
 
 @dataclass(frozen=True, kw_only=True)
-class AnswerSummary:
+class AnswerSummary(RunResult):
     """Of the `rows`, `answered` have an answer, and `left_out` counts the others by cause.
 
     `truncated` answers were cut off at the token limit, and are kept as they are. `pairs` counts those whose row had
-    one response already. `calls` were made by this run and `reused` by earlier ones, and the tokens are those of both.
+    one response already.
     """
 
     rows: int
@@ -50,15 +51,7 @@ class AnswerSummary:
     pairs: int
     left_out: dict[str, int]
     policy: str
-    calls: int
-    reused: int
-    prompt_tokens: int
-    completion_tokens: int
     notes: list[str]
-
-    def to_json(self) -> dict[str, Any]:
-        """The fields as plain data, as the command prints them under `--json`."""
-        return asdict(self)
 
 
 @options.checked

@@ -6,7 +6,7 @@ import heapq
 import json
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from string import ascii_uppercase
 from typing import Annotated, Any, Literal
 
@@ -29,6 +29,7 @@ from rubric_rm.readers.sources import parse_source
 from rubric_rm.readers.views import ListReader
 from rubric_rm.store import CallEstimate, FolderKind, Rows, Run, open_run
 from rubric_rm.store.folder import count_finished
+from rubric_rm.store.results import RunResult
 
 __all__ = ["LabelSummary", "label"]
 
@@ -41,14 +42,13 @@ _SHARE_OF_A = {"A": 1.0, "B": 0.0, "tie": 0.5, None: None}
 
 
 @dataclass(frozen=True, kw_only=True)
-class LabelSummary:
+class LabelSummary(RunResult):
     """Of the `rows`, `decided` have a winner, and `pairs` were kept to train on.
 
     `failures` counts the rows without a verdict by cause, and `skipped` those that could not be read. Rows
     `without_probability` have a verdict alone. `agreement` is the percentage of the `labelled` pairs on which the judge
     sides with the data, with a tie as half. `systems` has each named system's share of wins, best first. A figure that
-    failed rows could move by more than its margin is None, and has only its bounds. `calls` were made by this run and
-    `reused` by earlier ones, and the tokens are those of both.
+    failed rows could move by more than its margin is None, and has only its bounds.
     """
 
     rows: int
@@ -65,15 +65,7 @@ class LabelSummary:
     win_rate: WinRate | None
     systems: dict[str, dict[str, Any]]
     judge: str
-    calls: int
-    reused: int
-    prompt_tokens: int
-    completion_tokens: int
     notes: list[str]
-
-    def to_json(self) -> dict[str, Any]:
-        """The fields as plain data, as the command prints them under `--json`."""
-        return asdict(self)
 
 
 @options.checked

@@ -6,7 +6,7 @@ import asyncio
 import random
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -31,6 +31,7 @@ from rubric_rm.readers.sources import parse_source, reading_of
 from rubric_rm.readers.views import ListReader, PromptReader
 from rubric_rm.store import CallEstimate, FolderKind, Rows, open_run
 from rubric_rm.store.folder import count_finished
+from rubric_rm.store.results import RunResult
 
 __all__ = ["RubricsSummary", "write_rubrics"]
 
@@ -59,12 +60,11 @@ _FROM_RANKING = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class RubricsSummary:
+class RubricsSummary(RunResult):
     """Of the `rows`, `written` have a rubric, with `criteria` in it on average, and `saw_label` of those are marked.
 
     The others are in `failures` by cause, in `skipped` if they could not be read, or `not_recovered` if the judge did
-    not find their ranking by it. `calls` were made by this run and `reused` by earlier ones, and the tokens are those
-    of both.
+    not find their ranking by it.
     """
 
     rows: int
@@ -75,15 +75,7 @@ class RubricsSummary:
     failures: dict[str, int]
     skipped: dict[str, int]
     judge: str
-    calls: int
-    reused: int
-    prompt_tokens: int
-    completion_tokens: int
     notes: list[str]
-
-    def to_json(self) -> dict[str, Any]:
-        """The fields as plain data, as the command prints them under `--json`."""
-        return asdict(self)
 
 
 @options.checked

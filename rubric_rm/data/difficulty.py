@@ -27,6 +27,7 @@ from rubric_rm.judging.questions import read_judgment
 from rubric_rm.readers.sources import read_manifest
 from rubric_rm.rewards.scoring import read_label
 from rubric_rm.store import CallEstimate, FolderKind, Rows, Run, open_run
+from rubric_rm.store.results import RunResult
 
 __all__ = ["Filtered", "filter_by_difficulty"]
 
@@ -36,10 +37,10 @@ _Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Filtered:
+class Filtered(RunResult):
     """`pairs` are the training pairs that were kept. `dropped` counts `always_right` and `never_right`.
 
-    `accuracy` is None for a folder that did not record it. `calls` were made by this run, and `reused` by earlier ones.
+    `accuracy` is None for a folder that did not record it.
     """
 
     pairs: int
@@ -47,10 +48,6 @@ class Filtered:
     accuracy: float | None
     out: Path
     notes: list[str] = field(default_factory=list)
-    calls: int = 0
-    reused: int = 0
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
 
 
 @dataclass(frozen=True)

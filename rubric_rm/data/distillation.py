@@ -34,6 +34,7 @@ from rubric_rm.readers.rubrics import Guidance
 from rubric_rm.readers.sources import MANIFEST_FILE, Source, parse_source, read_manifest, splits_of
 from rubric_rm.readers.views import PairReader
 from rubric_rm.store import FolderKind, Rows, Run, open_run, read_header
+from rubric_rm.store.results import RunResult
 
 __all__ = ["Distilled", "Estimate", "distill"]
 
@@ -61,11 +62,8 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class Distilled:
-    """`kept` counts the `blind` and the `hinted` traces. With `dropped` they add up to the estimate's `rows`.
-
-    `calls` were made by this run, and `reused` by earlier ones.
-    """
+class Distilled(RunResult):
+    """`kept` counts the `blind` and the `hinted` traces. With `dropped` they add up to the estimate's `rows`."""
 
     estimate: Estimate
     kept: dict[str, int]
@@ -75,10 +73,6 @@ class Distilled:
     warnings: list[str]
     fingerprint: str
     out: Path
-    calls: int = 0
-    reused: int = 0
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
 
 
 def _upgrade(header: dict[str, Any], folder: Path) -> dict[str, Any]:

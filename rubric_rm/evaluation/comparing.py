@@ -6,7 +6,7 @@ import json
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -22,6 +22,7 @@ from rubric_rm.evaluation.standings import MARKDOWN_FILE, PAGE_FILE, Standings, 
 from rubric_rm.evaluation.summary import answered, extremes, summarise
 from rubric_rm.judging.judge import Judge, PairJudge
 from rubric_rm.store import CallEstimate, CallLimitError
+from rubric_rm.store.results import JobResult
 
 _Options = Annotated[Any, OptionsOf(evaluate)]
 _MOST_NAMED, _MOSTLY_SHARED = 3, 0.9
@@ -37,7 +38,7 @@ _FROM_DIFFERENCE = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Difference:
+class Difference(JobResult):
     """The second run's score minus the first's, on the items that both have finished.
 
     `sections` holds the same figures for each section. `fixed` and `broken` list the items that earn more, or less, in
@@ -57,10 +58,6 @@ class Difference:
     notes: list[str]
     findings: list[Finding] = field(default_factory=list)
     bounds: Interval | None = None
-
-    def to_json(self) -> dict[str, Any]:
-        """The fields as plain data, as the command prints them under `--json`."""
-        return asdict(self)
 
 
 def compare_runs(before: PathLike, after: PathLike) -> Difference:

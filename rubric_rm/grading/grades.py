@@ -6,7 +6,7 @@ import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from rubric_rm.analysis.estimates import Estimate, Means, prompt_key, text_key
@@ -27,6 +27,7 @@ from rubric_rm.readers.sources import parse_source
 from rubric_rm.readers.views import ResponseReader
 from rubric_rm.store import CallEstimate, FolderKind, Rows, open_run
 from rubric_rm.store.folder import count_finished
+from rubric_rm.store.results import RunResult
 
 GRADES = FolderKind("grade", "grading.json", 1, upgrade=count_finished)
 GRADES_FILE, RESPONSES_FILE = "grades.jsonl", "responses.jsonl"
@@ -36,13 +37,12 @@ _MOST_MISSED = 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class GradeSummary:
+class GradeSummary(RunResult):
     """`score` runs from 0 to 100, and is the mean over the `scored` of the `responses`. A mean below 0 is clipped.
 
     A response with a failed criterion has no score. `failures` counts those criteria by cause, and `bounds` is the
     mean over all responses if every one went against its response, and for it. Where that could move the mean by more
-    than its margin, `score` is None. `agreement` is None where no row has people's labels. `calls` were made by this
-    run and `reused` by earlier ones, and the tokens are those of both.
+    than its margin, `score` is None. `agreement` is None where no row has people's labels.
     """
 
     score: float | None
@@ -60,15 +60,7 @@ class GradeSummary:
     agreement: Agreement | None
     judge: str
     mode: str
-    calls: int
-    reused: int
-    prompt_tokens: int
-    completion_tokens: int
     notes: list[str]
-
-    def to_json(self) -> dict[str, Any]:
-        """The fields as plain data, as the command prints them under `--json`."""
-        return asdict(self)
 
 
 @options.checked

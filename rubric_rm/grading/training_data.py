@@ -6,7 +6,7 @@ import filecmp
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -24,6 +24,7 @@ from rubric_rm.data.criteria import LabelledData, LabelledResponse, Labels, Sort
 from rubric_rm.formats.grading import GradedResponse, criteria_format, criterion_target
 from rubric_rm.formats.registry import FORMAT_FILE, write_format
 from rubric_rm.formats.token import token_target
+from rubric_rm.store.results import JobResult
 
 RECORD_FILE, HELD_OUT_FILE, _VERSION = "grader_data.json", "held_out.jsonl", 2
 _SPLITS = ("train", "validation")
@@ -35,7 +36,7 @@ _NEIGHBOURS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
-class GraderData:
+class GraderData(JobResult):
     """Counts of criteria. `met` is among `train` and `validation`. The `undecided`, on which the labellers split
     evenly, and the `unlabelled` are left out. `labelled_by` names the grader whose verdicts were the labels, if any.
     """
@@ -47,10 +48,6 @@ class GraderData:
     unlabelled: int
     notes: list[str]
     labelled_by: str | None = None
-
-    def to_json(self) -> dict[str, Any]:
-        """The fields as plain data, as the command prints them under `--json`."""
-        return asdict(self)
 
 
 @options.checked

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import groupby, islice
 from pathlib import Path
 from statistics import fmean, pstdev
@@ -33,6 +33,7 @@ from rubric_rm.runs.folder import Stage, find_runs
 from rubric_rm.runs.history import DAMAGED, HELD_OUT_FOLDER, ROLLOUTS_FOLDER, read_rollouts, rollouts_path, spread_over
 from rubric_rm.runs.report import page_row
 from rubric_rm.store import CallEstimate, FolderKind, Rows, open_run
+from rubric_rm.store.results import RunResult
 
 AUDITS = FolderKind("audit", header="audit.json", version=1)
 SCORES_FILE, REPORT_FILE = "scores.jsonl", "report.html"
@@ -45,7 +46,7 @@ _SHOWN, _SAMPLES = 50, 2
 
 
 @dataclass(frozen=True, kw_only=True)
-class Audit:
+class Audit(RunResult):
     """Each of `steps` has its `step`, and the mean `reward` and `score` of the same answers, with their intervals.
 
     A figure that could not be measured is None, and `failures` counts the answers without a score. `best_step` has the
@@ -59,14 +60,6 @@ class Audit:
     best_step: int | None
     failures: int
     notes: list[str]
-    calls: int
-    reused: int
-    prompt_tokens: int
-    completion_tokens: int
-
-    def to_json(self) -> dict[str, Any]:
-        """The fields as plain data, as the command prints them under `--json`."""
-        return asdict(self)
 
 
 @options.checked

@@ -10,7 +10,7 @@ import sqlite3
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -27,6 +27,7 @@ from rubric_rm.formats.builtin import FORMATS, PARSERS
 from rubric_rm.judging.asking import Answerer, remedy
 from rubric_rm.store.folder import SUMMARY_FILE, FolderKind, Header, Rows, claim
 from rubric_rm.store.log import CHARACTERS_A_TOKEN, CallLog, Calls, LoggedClient, current_row
+from rubric_rm.store.results import CallEstimate
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -38,24 +39,6 @@ _CALLS_PER_SLOT = 3
 # How far the others may run ahead of a row that has stalled. Their results wait in memory.
 _MOST_AHEAD = 8192
 _CALLS_BETWEEN_PAUSES = 16
-
-
-@dataclass(frozen=True, kw_only=True)
-class CallEstimate:
-    """What a dry run found: the new `calls` that the `rows` would take, and their `prompt_tokens`.
-
-    `reused` calls are saved already. Where later calls depend on earlier replies, the real number may differ.
-    """
-
-    calls: int
-    prompt_tokens: int
-    reused: int
-    rows: int
-    notes: list[str]
-
-    def to_json(self) -> dict[str, Any]:
-        """The fields as plain data, as the command prints them under `--json`."""
-        return asdict(self)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -29,6 +29,7 @@ from rubric_rm.readers import Rejection, Row
 from rubric_rm.readers.sources import parse_source
 from rubric_rm.readers.views import PairReader
 from rubric_rm.store import CallEstimate, FolderKind, Rows, Run, open_run
+from rubric_rm.store.results import RunResult
 from rubric_rm.tuning.fitting import (
     CASCADE_CONFIDENCE,
     Judged,
@@ -48,7 +49,7 @@ _LEAST_SAVING = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tuned:
+class Tuned(RunResult):
     """`kept` names the parts that helped, and `parts` says in a sentence what became of each.
 
     `before`, `after` and their paired `change` come from the `held_out` pairs, which chose nothing. The first two have
@@ -66,15 +67,7 @@ class Tuned:
     pairs: int
     held_out: int
     rulebook: str | None
-    calls: int
-    reused: int
-    prompt_tokens: int
-    completion_tokens: int
     notes: list[str]
-
-    def to_json(self) -> dict[str, Any]:
-        """The fields as plain data, as the command prints them under `--json`."""
-        return asdict(self)
 
 
 @options.checked

@@ -34,14 +34,11 @@ class Run:
     values: dict[str, Any]
     extra: list[str]
     fields: dict[str, Any] = field(default_factory=dict)
+    _warned: set[str] = field(default_factory=set)
     _output: ExitStack = field(default_factory=ExitStack)
 
     def __getitem__(self, name: str) -> Any:
         return self.values[name]
-
-    @property
-    def as_json(self) -> bool:
-        return bool(self["as_json"])
 
     def __call__(self, job: Callable[..., Any] | None = None, /, **overrides: Any) -> Any:
         """Call the command's job, or another that takes some of its options, with the judge loaded.
@@ -63,7 +60,7 @@ class Run:
         if not isinstance(result, CallEstimate):
             return result
         self.fields.update(result.to_json())
-        console.show_notes(result.notes, self.as_json)
+        self.show_notes(result.notes)
         figures = [("Prompt tokens", f"about {result.prompt_tokens:,}"), ("Rows", f"{result.rows:,}")]
         console.show_table([console.calls_made(result.calls, result.reused), *figures])
         self.finish({}, "run the same command without --dry-run.")
@@ -100,7 +97,23 @@ class Run:
         self._output.close()
 
     def finish(self, outputs: Mapping[str, Path], step: str, *, aside: bool = False) -> None:
-        ending.finish(self.as_json, outputs, step, aside=aside)
+        """Name each output under its label, and then the next `step`.
+
+        Where standard output is itself the result, these lines go `aside` to standard error, so that it can be piped.
+        """
+        if not self["as_json"]:
+            lines = [f"{label}: {ending.shell(path)}" for label, path in outputs.items()]
+            (console.err if aside or not outputs else console.out).print("\n".join(["", *lines, f"Next: {step}"]))
+
+    def warn(self, message: object, *_: Any, **__: Any) -> None:
+        self._warned.add(str(message))
+        console.notify(f"Warning: {message}")
+
+    def show_notes(self, notes: Sequence[str]) -> None:
+        """Those that have not been shown as warnings while the job ran."""
+        for note in notes:
+            if note not in self._warned:
+                (console.err if self["as_json"] else console.out).print(note, style="yellow")
 
 
 @dataclass(eq=False)
@@ -130,8 +143,8 @@ class Command:
     def __call__(self, context: typer.Context, **given: Any) -> None:
         run = Run(self, {name: _value(self.options[name], text) for name, text in given.items()}, context.args)
         with run._output, warnings.catch_warnings():
-            run.fields = run._output.enter_context(console.result(run.as_json))
-            warnings.showwarning = lambda message, *_, **__: console.notify(f"Warning: {message}")
+            run.fields = run._output.enter_context(console.result(run["as_json"]))
+            warnings.showwarning = run.warn
             status = self.show(run, **{name: run[name] for name in declared(self.show)})
         if status:
             raise typer.Exit(status)

@@ -30,12 +30,10 @@ class _InertConsole(Console):
 # Markup and emoji codes are off, so that brackets and colons in users' and models' text stay as they are.
 out = _InertConsole(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = _InertConsole(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
-_notified: set[str] = set()
 
 
 def notify(line: str) -> None:
     """A line of news from a running job."""
-    _notified.add(line.removeprefix("Warning: "))
     err.print(line)
 
 
@@ -43,20 +41,22 @@ def notify(line: str) -> None:
 def result(as_json: bool) -> Iterator[dict[str, Any]]:
     """Yield the dict to fill with a command's result, which is printed at the end under `--json`.
 
-    Until then all that is printed, by libraries and child processes too, goes to standard error.
+    Until then `out`, which shows people that result, is quiet. All else that is printed, by libraries and child
+    processes too, goes to standard error.
     """
     fields: dict[str, Any] = {}
-    _notified.clear()
     if not as_json:
         yield fields
         return
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)
+    out.quiet = True
     try:
         with redirect_stdout(sys.stderr):
             yield fields
     finally:
+        out.quiet = False
         with suppress(OSError):
             sys.stdout.flush()
         os.dup2(saved, 1)
@@ -121,14 +121,17 @@ def show_table(rows: Sequence[Sequence[str]], *, right: bool = False) -> None:
         out.print("".join(segment.text for segment in line).rstrip(), style=None if number else "bold")
 
 
-def show_notes(notes: Sequence[str], as_json: bool) -> None:
-    for note in notes:
-        if note not in _notified:
-            (err if as_json else out).print(note, style="yellow")
-
-
 def with_interval(score: float, interval: Sequence[float]) -> str:
     return f"{score:.2f}  ({interval[0]:.1f} to {interval[1]:.1f})"
+
+
+def signed(change: float | None, interval: Sequence[float] | None) -> str:
+    return "{:+.1f} ({:+.1f} to {:+.1f})".format(change, *interval) if change is not None and interval else ""
+
+
+def show_findings(findings: Sequence[str]) -> None:
+    for finding in findings:
+        out.print(f"{finding}\n", style="red")
 
 
 def calls_made(made: int, reused: int) -> tuple[str, str]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from rubric_rm.cli import ending
 from rubric_rm.cli.commands import Run, command
-from rubric_rm.cli.console import out, show_table
+from rubric_rm.cli.console import out, show_table, signed
 
 if TYPE_CHECKING:
     from rubric_rm.demo import DemoResult
@@ -45,11 +45,10 @@ def _show(demo: DemoResult) -> None:
         (f"{demo.scores['after'].items} held-out pairs", "well-formed", "accuracy (95% interval)", "change (paired)")
     ]
     for stage, summary in demo.scores.items():
-        accuracy, moved = "-", ""
+        accuracy, change = "-", demo.changes.get(stage)
         if summary.score is not None and summary.interval:
             accuracy = "{:.1f}% ({:.1f} to {:.1f})".format(summary.score, *summary.interval)
-        if (change := demo.changes.get(stage)) and change.difference is not None and change.interval:
-            moved = "{:+.1f} ({:+.1f} to {:+.1f})".format(change.difference, *change.interval)
+        moved = signed(change.difference, change.interval) if change else ""
         rows.append((_STAGES[stage], f"{summary.format_rate:.1f}%", accuracy, moved))
     out.print()
     show_table(rows, right=True)

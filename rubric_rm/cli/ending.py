@@ -1,24 +1,11 @@
-"""How every command ends: where its output is, and the usual next step."""
+"""The next steps that commands suggest, as they can be pasted into a shell."""
 
 from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
-
-from rubric_rm.cli.console import err, out
-
-
-def finish(as_json: bool, outputs: Mapping[str, Path], step: str, *, aside: bool = False) -> None:
-    """Name each output under its label, and then the next `step`.
-
-    Where standard output is itself the result, these lines go `aside` to standard error, so that it can be piped.
-    """
-    if not as_json:
-        lines = [f"{label}: {shell(path)}" for label, path in outputs.items()]
-        (err if aside or not outputs else out).print("\n".join(["", *lines, f"Next: {step}"]))
 
 
 def shell(*words: str | Path) -> str:

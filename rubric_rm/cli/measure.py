@@ -1,14 +1,14 @@
-"""`rubric-rm eval`, `compare` and `probe`."""
+"""The commands that measure and improve a judge: `eval`, `compare`, `probe` and `tune`."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from rubric_rm.cli import console, ending
 from rubric_rm.cli.commands import Run, command
-from rubric_rm.cli.console import out
+from rubric_rm.cli.console import out, show_findings, signed
 from rubric_rm.core import options
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.options import Option, argument, switch
@@ -38,53 +38,44 @@ def eval_(
     if rescore:
         if set(run.changed()) - {"DATA", "--rescore", "--json"}:
             raise RubricRMError("--rescore uses the run's own settings. Use: rubric-rm eval RUN --rescore.")
-        run.fields.update(present(evaluation.rescore(run["data"]), Path(run["data"]), run.as_json))
+        present(run, evaluation.rescore(run["data"]), Path(run["data"]))
     elif not (run["judge"] and run["out"]):
         missing = "--out" if run["judge"] else "--judge"
         raise RubricRMError(f"{missing} is missing. Use: rubric-rm eval DATA --judge J --out DIR.")
     elif more and run["rubric_mode"] == "all":
         raise RubricRMError("--rubric-mode all takes one benchmark or file. Evaluate each into its own --out.")
     elif not more and run["rubric_mode"] != "all":
-        run.fields.update(present(run(), run["out"], run.as_json))
+        present(run, run(), run["out"])
     else:
         done = (
             run(evaluation.evaluate_many, data=[run["data"], *more]) if more else run(evaluation.compare_rubric_modes)
         )
         run.fields.update(done.to_json(), report=str(run["out"] / PAGE_FILE))
-        if not run.as_json:
-            _show_standings(done)
-            console.show_table(console.usage(done.usage))
+        _show_standings(run, done)
+        console.show_table(console.usage(done.usage))
         run.finish(
             {"Page": run["out"] / PAGE_FILE}, "open the page. Each run has its own report in a folder beside it."
         )
 
 
-def present(summary: Summary, folder: Path, as_json: bool) -> dict[str, Any]:
-    """Print an evaluation's result, and return its fields for --json."""
+def present(run: Run, summary: Summary, folder: Path) -> None:
+    """Print an evaluation's result."""
     from rubric_rm.analysis.estimates import headline_text
     from rubric_rm.evaluation.summary import side_figures
 
-    if not as_json:
-        show_findings(summary.findings)
-        headline = headline_text(summary.score, summary.interval, summary.bounds)
-        rows = [(f"Score{' (partial)' * summary.partial}", f"{headline} on {summary.items:,} items")]
-        for name, score in summary.sections.items() if len(summary.sections) > 1 or summary.benchmark else ():
-            interval = summary.section_intervals[name]
-            rows.append(
-                (f"  {name}", console.with_interval(score, interval) if score is not None and interval else "lost")
-            )
-        calls = console.usage(summary.usage)[:1] if summary.usage else []
-        console.show_table([*rows, *side_figures(summary), *calls])
-        out.print(f"\n{summary.rule}")
-    console.show_notes(summary.notes, as_json)
+    show_findings(summary.findings)
+    headline = headline_text(summary.score, summary.interval, summary.bounds)
+    rows = [(f"Score{' (partial)' * summary.partial}", f"{headline} on {summary.items:,} items")]
+    for name, score in summary.sections.items() if len(summary.sections) > 1 or summary.benchmark else ():
+        interval = summary.section_intervals[name]
+        rows.append((f"  {name}", console.with_interval(score, interval) if score is not None and interval else "lost"))
+    calls = console.usage(summary.usage)[:1] if summary.usage else []
+    console.show_table([*rows, *side_figures(summary), *calls])
+    out.print(f"\n{summary.rule}")
+    run.show_notes(summary.notes)
     report = folder / "report.html"
-    ending.finish(as_json, {"Report": report}, "open the report, and read the judgments that were wrong.")
-    return summary.to_json() | {"report": str(report)}
-
-
-def show_findings(findings: Sequence[str]) -> None:
-    for finding in findings:
-        out.print(f"{finding}\n", style="red")
+    run.finish({"Report": report}, "open the report, and read the judgments that were wrong.")
+    run.fields.update(summary.to_json(), report=str(report))
 
 
 @command()
@@ -111,10 +102,9 @@ def compare(
     run.fields.update((difference.to_json() if difference else {}) | standings.to_json(), files=written)
     if markdown:
         run.fields["markdown"] = standings.markdown()
-    if markdown and not run.as_json:
-        out.print(standings.markdown(), end="")
-    elif not run.as_json:
-        _show_standings(standings)
+        out.print(run.fields["markdown"], end="")
+    else:
+        _show_standings(run, standings)
         if difference:
             _show_difference(difference, show)
     outputs = {"Markdown" if path.suffix.lower() == ".md" else "Page": path for path in written}
@@ -122,20 +112,20 @@ def compare(
     run.finish(outputs, step, aside=markdown)
 
 
-def _show_standings(standings: Standings) -> None:
+def _show_standings(run: Run, standings: Standings) -> None:
     show_findings(standings.findings)
     for table in filter(None, (standings.judges_table(), standings.table())):
         console.show_table(table, right=True)
         out.print()
     out.print(standings.caption)
-    console.show_notes(standings.notes, False)
+    run.show_notes(standings.notes)
 
 
 def _show_difference(difference: Difference, show: int) -> None:
     if difference.significant:
         out.print(f"The second run is {'better' if difference.after > difference.before else 'worse'}.")
     if len(difference.sections) > 1:
-        rows = [(f"  {name}", _signed(row["difference"], row["interval"])) for name, row in difference.sections.items()]
+        rows = [(f"  {name}", signed(row["difference"], row["interval"])) for name, row in difference.sections.items()]
         out.print()
         console.show_table([("Section", "Change"), *rows], right=True)
     for heading, changes in (("Fixed", difference.fixed), ("Broken", difference.broken)):
@@ -158,9 +148,8 @@ def probe(run: Run) -> None:
 
     found = run()
     run.fields.update(found.to_json())
-    if not run.as_json:
-        _show_probe(found)
-    console.show_notes(found.notes, run.as_json)
+    _show_probe(found)
+    run.show_notes(found.notes)
     outputs, step = {"Judgments": run["out"] / TRIALS_FILE}, "read the judgments of any probe whose rate is high."
     if found.training_pairs:
         name, file, then = ("Rows", ROWS_FILE, "prepare-grader") if run["grader"] else ("Pairs", PAIRS_FILE, "prepare")
@@ -176,7 +165,7 @@ def _show_probe(found: Findings) -> None:
         if rate is None:
             return []
         share = "{:5.1f}% ({:.1f} to {:.1f})".format(rate.rate, *rate.interval)
-        return [(f"  {label[:60]}", share, _signed(rate.excess, rate.excess_interval), flag)]
+        return [(f"  {label[:60]}", share, signed(rate.excess, rate.excess_interval), flag)]
 
     if found.accuracy is not None:
         out.print(f"{found.pairs:,} pairs, of which the judge gets {found.accuracy:.1f}% right as they are.\n")
@@ -198,5 +187,30 @@ def _show_probe(found: Findings) -> None:
     console.show_table(console.usage(found.usage))
 
 
-def _signed(change: float | None, interval: Sequence[float] | None) -> str:
-    return "{:+.1f} ({:+.1f} to {:+.1f})".format(change, *interval) if change is not None and interval else ""
+@command("rubric_rm.tuning:tune")
+def tune(run: Run) -> None:
+    """Fit a judge to your labels, and make it cheaper, without training.
+
+    It learns a rulebook from the judge's mistakes, calibrates its probabilities, and puts a cheap judge in front of it.
+    A part that does not help is left out. The folder is then a judge, which every command takes.
+
+    Example: rubric-rm tune pairs.jsonl --judge http://localhost:8000/v1 --out judges/tuned
+    """
+    tuned, folder = run(), run["out"]
+    run.fields.update(tuned.to_json(), out=str(folder))
+    run.show_notes(tuned.notes)
+    console.show_table([*((part.capitalize(), said) for part, said in tuned.parts.items()), *console.usage(run.fields)])
+    if tuned.rulebook:
+        out.print(f"\n{tuned.rulebook}", end="")
+    rows = [(f"{tuned.held_out:,} held-out pairs", "Score", "Brier score", "Tokens a pair", "To the dear judge")]
+    for name, each in (("Before", tuned.before), ("After", tuned.after)):
+        brier = "none" if each["brier"] is None else f"{each['brier']:.3f}"
+        score = console.with_interval(each["score"], each["interval"])
+        rows.append((name, score, brier, f"{each['tokens_per_pair']:,.0f}", f"{each['dear']:.0f}%"))
+    out.print()
+    console.show_table(rows, right=True)
+    verdict = "better" if tuned.is_better else "worse" if tuned.interval[1] < 0 else "not measurably better or worse"
+    change = "{:+.1f} points ({:+.1f} to {:+.1f})".format(tuned.change, *tuned.interval)
+    out.print(f"The change is {change}, so the tuned judge is {verdict}.")
+    step = f"give --judge {ending.shell(folder)} to `rubric-rm label`, `eval`, `serve` or `train`."
+    run.finish({"Judge": folder}, step if tuned.kept else "no part helped. Label more pairs, or try another judge.")

@@ -39,12 +39,7 @@ def prepare(
 
     Example: rubric-rm prepare preferences.jsonl --out datasets/mine
     """
-    from rubric_rm.hub import check_repo_id
-
-    if push_to_hub is not None:
-        check_repo_id(push_to_hub)
-    elif public:
-        raise RubricRMError("--public applies to a push. Pass --push-to-hub ID too.")
+    check_push(push_to_hub, public)
     if run["sources"] or not push_to_hub:
         summary = run(sources=run["sources"] or [])
         run.fields.update(asdict(summary))
@@ -54,6 +49,15 @@ def prepare(
     if push_to_hub:
         run.fields["url"] = _push(run["out"], push_to_hub, public, run["overwrite"])
     run.finish({"Dataset": run["out"]}, ending.plan_grpo(run["out"]))
+
+
+def check_push(repo_id: str | None, public: bool) -> None:
+    from rubric_rm.hub import check_repo_id
+
+    if repo_id is not None:
+        check_repo_id(repo_id)
+    elif public:
+        raise RubricRMError("--public applies to a push. Pass --push-to-hub ID too.")
 
 
 def run_recipe(*arguments: str) -> None:
@@ -143,7 +147,7 @@ def prepare_grader(run: Run) -> None:
 
     made, folder = run(), run["out"]
     run.fields.update(made.to_json(), out=str(folder))
-    console.show_notes(made.notes, run.as_json)
+    run.show_notes(made.notes)
     console.show_table(
         [
             ("Criteria", f"{made.train:,} to train on and {made.validation:,} held out"),
@@ -170,7 +174,7 @@ def prepare_traces(run: Run) -> None:
 
     made = run()
     run.fields.update(asdict(made))
-    console.show_notes(made.notes, run.as_json)
+    run.show_notes(made.notes)
     console.show_table(
         [
             ("Traces", f"{made.pairs:,} pairs in both orders, from {made.responses:,} responses"),
@@ -273,7 +277,7 @@ def filter_(run: Run) -> None:
 
     done = run()
     run.fields.update(asdict(done))
-    console.show_notes(done.notes, run.as_json)
+    run.show_notes(done.notes)
     accuracy = "" if done.accuracy is None else f"The judge was right {done.accuracy:.1f}% of the time. "
     console.out.print(f"{accuracy}Kept {done.pairs:,} pairs; dropped {_counts(done.dropped) or 'none'}.")
     start = () if is_url(run["judge"]) else ("--model", Path(run["judge"]))

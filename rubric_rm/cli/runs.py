@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from rubric_rm.cli import console, ending
 from rubric_rm.cli.commands import Run, command
-from rubric_rm.cli.console import out
-from rubric_rm.cli.measure import present, show_findings
+from rubric_rm.cli.console import out, show_findings
+from rubric_rm.cli.measure import present
+from rubric_rm.cli.prepare import check_push
 from rubric_rm.core import options
 from rubric_rm.core.errors import RubricRMError
 
@@ -35,18 +36,16 @@ def report(run: Run) -> None:
 
         if run["out"] or run["overlay"]:
             raise RubricRMError(f"{folder} is an evaluation, whose page stays in its folder. Drop --out and --overlay.")
-        run.fields.update(present(rescore(folder), folder, run.as_json))
-        return
+        return present(run, rescore(folder), folder)
     written = run()
     run.fields.update(report=written.path, findings=written.findings, runs=[*map(_fields, written.sections)])
-    if not run.as_json:
-        show_findings(written.findings)
-        for section in written.sections:
-            out.print(f"{section.stage.name}: {section.stage.status}", style="bold")
-            for curve in section.curves:
-                out.print(f"  {curve.figure.title:<23}{curve.summary}")
-            for warning in section.warnings:
-                out.print(warning, style="yellow")
+    show_findings(written.findings)
+    for section in written.sections:
+        out.print(f"{section.stage.name}: {section.stage.status}", style="bold")
+        for curve in section.curves:
+            out.print(f"  {curve.figure.title:<23}{curve.summary}")
+        for warning in section.warnings:
+            out.print(warning, style="yellow")
     stage, step = written.sections[-1].stage, "open the report to see the curves."
     if any(audit_findings(stage)):
         step = "mend the reward and train again, or export the audit's best step."
@@ -85,14 +84,13 @@ def audit(run: Run) -> None:
     """
     result = run()
     run.fields.update(result.to_json())
-    if not run.as_json:
-        show_findings(result.findings)
-        if not result.findings:
-            out.print(f"{_without_findings(result)}\n")
-        rows = [(str(step["step"]), _figure(step, "reward"), _figure(step, "score")) for step in result.steps]
-        console.show_table([("Step", "Reward (95% interval)", "Score (95% interval)"), *rows], right=True)
-        console.show_table([("Best step", str(result.best_step or "none")), *console.usage(run.fields)])
-    console.show_notes(result.notes, run.as_json)
+    show_findings(result.findings)
+    if not result.findings:
+        out.print(f"{_without_findings(result)}\n")
+    rows = [(str(step["step"]), _figure(step, "reward"), _figure(step, "score")) for step in result.steps]
+    console.show_table([("Step", "Reward (95% interval)", "Score (95% interval)"), *rows], right=True)
+    console.show_table([("Best step", str(result.best_step or "none")), *console.usage(run.fields)])
+    run.show_notes(result.notes)
     run.finish({"Report": Path(result.out, "report.html")}, "open the report to see the answers that were overpaid.")
 
 
@@ -123,10 +121,9 @@ def answer(run: Run) -> None:
 
     summary, folder = run(), run["out"]
     run.fields.update(summary.to_json(), out=str(folder))
-    console.show_notes(summary.notes, run.as_json)
-    if not run.as_json:
-        answered = f"{summary.answered:,} for {summary.rows:,} rows, {summary.truncated:,} cut off at the token limit"
-        console.show_table([("Answers", answered), *console.usage(run.fields)])
+    run.show_notes(summary.notes)
+    answered = f"{summary.answered:,} for {summary.rows:,} rows, {summary.truncated:,} cut off at the token limit"
+    console.show_table([("Answers", answered), *console.usage(run.fields)])
     outputs, step = {"Answers": folder / ANSWERS_FILE}, f"give {ending.shell(folder)} to `rubric-rm answer` or `grade`."
     if summary.pairs:
         outputs["Pairs"], labels = folder / PAIRS_FILE, ending.unused("labels", folder)
@@ -144,13 +141,9 @@ def export(
 
     Example: rubric-rm export runs/judge --out judges/mine --push-to-hub me/judge
     """
-    from rubric_rm.hub import check_repo_id
     from rubric_rm.runs.exporting import push_export
 
-    if push_to_hub is not None:
-        check_repo_id(push_to_hub)
-    elif public:
-        raise RubricRMError("--public applies to a push. Pass --push-to-hub ID too.")
+    check_push(push_to_hub, public)
     done = run()
     run.fields.update(asdict(done))
     what = f"{done.source} (step {done.step}{', adapter merged' if done.merged_adapter else ''})"

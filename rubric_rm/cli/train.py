@@ -32,7 +32,7 @@ def train(run: Run) -> None:
     if not (trained.dry_run or trained.pilot):
         run.finish({"Model": trained.checkpoint}, ending.shell("rubric-rm", "report", run["out"]))
         return
-    for line in () if run.as_json else trained.lines():
+    for line in trained.lines():
         out.print(line)
     rehearsal = " and ".join(["--dry-run"] * trained.dry_run + ["--pilot"] * bool(trained.pilot))
     step = f"run the same command without {rehearsal}."
@@ -50,8 +50,7 @@ def recipes(run: Run) -> None:
     from rubric_rm.training.plan.recipe import load_recipe, shipped_recipes
 
     run.fields["recipes"] = {name: load_recipe(name).description for name in shipped_recipes()}
-    if not run.as_json:
-        show_table([("Recipe", "What it does"), *run.fields["recipes"].items()])
+    show_table([("Recipe", "What it does"), *run.fields["recipes"].items()])
     run.finish({}, "give one to `rubric-rm train`, with --dry-run to see its plan.")
 
 
@@ -90,16 +89,15 @@ def doctor(
     is_ready = not remedies and all(check.status != "failed" for check in checks)
     run.fields.update(ok=is_ready, device=chosen, gpus=count_gpus(), remedies=remedies)
     run.fields.update(packages=list(map(asdict, packages)), checks=list(map(asdict, checks)))
-    if not run.as_json:
-        out.print(f"GPUs: {count_gpus()}. Checking for training on a {chosen.upper()}.")
-        for package in packages:
-            verdict = "ok" if package.ok else f"needs {package.name}{package.wanted}"
-            out.print(f"  {package.name:<17}{package.installed or 'missing':<14}{verdict}")
-        for check in checks:
-            out.print("\n    ".join(filter(None, (f"  {check.name:<17}{check.status}: {check.found}", check.remedy))))
-        if remedies:
-            out.print("\n  ".join(["To mend the packages, run `rubric-rm doctor --install`, which does:", *remedies]))
-        out.print("Ready to train." if is_ready else "Not ready to train.")
+    out.print(f"GPUs: {count_gpus()}. Checking for training on a {chosen.upper()}.")
+    for package in packages:
+        verdict = "ok" if package.ok else f"needs {package.name}{package.wanted}"
+        out.print(f"  {package.name:<17}{package.installed or 'missing':<14}{verdict}")
+    for check in checks:
+        out.print("\n    ".join(filter(None, (f"  {check.name:<17}{check.status}: {check.found}", check.remedy))))
+    if remedies:
+        out.print("\n  ".join(["To mend the packages, run `rubric-rm doctor --install`, which does:", *remedies]))
+    out.print("Ready to train." if is_ready else "Not ready to train.")
     run.finish({}, "rubric-rm demo --out runs/demo" if is_ready else "apply the remedies above, and run this again.")
     return int(not is_ready)
 
@@ -108,7 +106,7 @@ def _show_patches(run: Run) -> None:
     from rubric_rm.training.patches.table import patches
 
     run.fields["patches"] = list(map(asdict, patches()))
-    for (applies, retired_by), group in groupby(() if run.as_json else patches(), attrgetter("applies", "retired_by")):
+    for (applies, retired_by), group in groupby(patches(), attrgetter("applies", "retired_by")):
         out.print(f"\nPatched {applies}. Needed until: {retired_by}", style="bold")
         for patch in group:
             out.print(f"  {patch.target}\n    {patch.reason}")

@@ -26,8 +26,8 @@ from small_grpo import small_grpo
 
 from rubric_rm import Message, Rubric
 from rubric_rm.clients import Request, Sampling, load_client
+from rubric_rm.core.criterion import Criterion
 from rubric_rm.core.pair import Prompt
-from rubric_rm.core.rubric import Criterion
 from rubric_rm.data.criteria import Labelled, LabelledResponse
 from rubric_rm.demo.shop import Split, shop, wordings
 from rubric_rm.demo.stages import Stages

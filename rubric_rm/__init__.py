@@ -3,9 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from rubric_rm.core.criterion import Criterion
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.pair import Failure, Judgment, Message, Pair
-from rubric_rm.core.rubric import Criterion, Rubric
+from rubric_rm.core.rubric import Rubric
 
 if TYPE_CHECKING:
     from rubric_rm.judging.grader import Grade, Grader

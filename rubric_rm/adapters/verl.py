@@ -20,9 +20,10 @@ import aiohttp
 from rubric_rm.core.episode import to_messages
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.marks import opening_of
-from rubric_rm.core.messages import read_response, unpack
+from rubric_rm.core.messages import read_response
 from rubric_rm.core.pair import Prompt
 from rubric_rm.core.rubric import row_rubric
+from rubric_rm.core.values import unpack
 from rubric_rm.policy_rewards.base import Label, Reward
 from rubric_rm.policy_rewards.config import PolicyRewardConfig
 from rubric_rm.policy_rewards.loading import load_judge, make_reward, server_token

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rubric_rm.core.messages import BadMessage
+from rubric_rm.core.parts import BadMessage
 
 # A picture is scaled down to this. It holds 1920 x 1080, which is about 2,700 tokens for Qwen2.5-VL.
 DEFAULT_MAX_PIXELS = 2**21

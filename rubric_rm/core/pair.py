@@ -13,7 +13,8 @@ from rubric_rm.core.episode import Message as Message
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.images import read_images
 from rubric_rm.core.messages import IMAGE_MARKER as IMAGE_MARKER
-from rubric_rm.core.messages import IMAGE_PART, BadMessage, image_parts, read_response, read_turns
+from rubric_rm.core.messages import read_response, read_turns
+from rubric_rm.core.parts import IMAGE_PART, BadMessage, image_parts
 
 Verdict = Literal["A", "B"]
 Turns = str | Sequence[Message | Mapping[str, Any]]

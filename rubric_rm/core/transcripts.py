@@ -8,7 +8,8 @@ from typing import Any
 
 from rubric_rm.core.episode import Episode, Message, is_silent, written_steps
 from rubric_rm.core.marks import CONTROL_RUN, CONTROL_TOKEN, opening_in, strip_end_tokens
-from rubric_rm.core.messages import IMAGE_MARKER, is_turn, read_cell, read_response, unpack
+from rubric_rm.core.messages import IMAGE_MARKER, is_turn, read_cell, read_response
+from rubric_rm.core.values import unpack
 
 # What opens a turn in the chat templates of ChatML, Llama 3 and 4, Gemma, Seed, gpt-oss, Phi, GLM, DeepSeek,
 # Mistral and SmolVLM.

@@ -16,6 +16,7 @@ from typing import IO, Annotated, Any, Literal, NamedTuple
 import xxhash
 
 from rubric_rm.core import options
+from rubric_rm.core.criterion import Criterion
 from rubric_rm.core.episode import to_messages
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import damaged
@@ -23,7 +24,7 @@ from rubric_rm.core.messages import read_response
 from rubric_rm.core.options import Option, argument
 from rubric_rm.core.pair import Message, Pair, Prompt
 from rubric_rm.core.progress import Progress, no_progress
-from rubric_rm.core.rubric import Criterion, Rubric
+from rubric_rm.core.rubric import Rubric
 from rubric_rm.data.writer import PREFERENCES_FILE, DatasetWriter, Example, model_name, staged
 from rubric_rm.formats import get_format
 from rubric_rm.formats.render import escape

@@ -161,6 +161,10 @@ def resolve(data: str, benchmark: str | None) -> tuple[str, str | None]:
     return data, benchmark
 
 
+def part_name(data: str, benchmark: str | None) -> str:
+    return benchmark or Path(data).name.partition(".")[0]
+
+
 def _publish(run: Evaluation) -> Summary:
     summary = summarise(run)
     write_json(run.folder / SUMMARY_FILE, summary.to_json())

@@ -12,10 +12,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from rubric_rm.core.criterion import Criterion
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.marks import has_control_token, is_blank, split_thinking, strip_end_tokens
 from rubric_rm.core.pair import Failure, Judgment, Message, Pair, Prompt
-from rubric_rm.core.rubric import Criterion, Rubric
+from rubric_rm.core.rubric import Rubric
 from rubric_rm.formats import token
 from rubric_rm.formats.base import Format
 from rubric_rm.formats.blocks import MAX_TRAILING_CHARACTERS, takes_back

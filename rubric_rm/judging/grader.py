@@ -11,9 +11,10 @@ from typing import Annotated, Any, Literal, cast
 from rubric_rm.clients import Client, Completion, Request, Sampling, load_client
 from rubric_rm.clients.base import DEFAULT_MAX_NEW_TOKENS, on_client_loop, run_sync
 from rubric_rm.core import options
+from rubric_rm.core.criterion import Criterion
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.pair import Failure, Message, Prompt, Turns, as_messages
-from rubric_rm.core.rubric import MAX_CRITERIA, Criterion, Rubric
+from rubric_rm.core.rubric import MAX_CRITERIA, Rubric
 from rubric_rm.formats import Format, grading, token
 from rubric_rm.formats.grading import HIGHEST_RATING, LOWEST_RATING, CriteriaFormat, GradedResponse, GraderReply
 from rubric_rm.judging.asking import Answer, Answerer, Chat, Question, Slot, gather

@@ -19,7 +19,8 @@ from rubric_rm.core.episode import Episode
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.messages import read_response
 from rubric_rm.core.pair import Failure, Prompt
-from rubric_rm.core.rubric import is_empty, rubric_text
+from rubric_rm.core.rubric import rubric_text
+from rubric_rm.core.values import is_empty
 from rubric_rm.judging.asking import gather, remedy
 from rubric_rm.judging.schedules import Schedule
 from rubric_rm.judging.tournament import Tournament

@@ -11,9 +11,10 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
+from rubric_rm.core.criterion import Pitfalls
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import check_version
-from rubric_rm.core.rubric import Pitfalls, Rubric
+from rubric_rm.core.rubric import Rubric
 from rubric_rm.formats.prompt_files import read_text_file
 from rubric_rm.readers.rubrics import read_rubric, read_rubric_text
 

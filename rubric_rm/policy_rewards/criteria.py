@@ -11,7 +11,8 @@ from rubric_rm.core.episode import Episode, is_silent
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.messages import Said, read_response
 from rubric_rm.core.pair import Prompt, Turns
-from rubric_rm.core.rubric import Rubric, is_empty
+from rubric_rm.core.rubric import Rubric
+from rubric_rm.core.values import is_empty
 from rubric_rm.judging.grader import Grade, Grader
 from rubric_rm.judging.judge import Judge
 from rubric_rm.policy_rewards.base import HARMLESS, Judged, Label, Reward, Say, Task, split_label, warn_once

@@ -20,7 +20,7 @@ from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.marks import without_thinking
 from rubric_rm.core.messages import Said, read_response
 from rubric_rm.core.pair import Message, Prompt, Turns
-from rubric_rm.core.rubric import is_empty
+from rubric_rm.core.values import is_empty
 from rubric_rm.formats.prompt_files import read_text_file
 from rubric_rm.formats.render import (
     escape,

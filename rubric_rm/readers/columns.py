@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rubric_rm.core.messages import snake_case, unpack
+from rubric_rm.core.values import snake_case, unpack
 from rubric_rm.readers.rows import RawRow, Unusable, is_blank
 
 _ANSWER = "response|answer|completion|output|reply|conversation|messages|candidate|solution|summary|generation|text"

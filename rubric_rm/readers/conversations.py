@@ -10,9 +10,11 @@ from typing import Any
 
 from rubric_rm.core.episode import CALL, OWN_ROLES, THINKING, Episode, Message, public
 from rubric_rm.core.images import DEFAULT_MAX_PIXELS, read_images
-from rubric_rm.core.messages import IMAGE_MARKER, IMAGE_PART, image_parts, read_cell, tools_turn, unpack
+from rubric_rm.core.messages import IMAGE_MARKER, read_cell, tools_turn
 from rubric_rm.core.pair import Pair, Verdict
+from rubric_rm.core.parts import IMAGE_PART, image_parts
 from rubric_rm.core.transcripts import holds_turns, is_transcript, prompt_turns, transcript_turns
+from rubric_rm.core.values import unpack
 from rubric_rm.readers.columns import Columns
 from rubric_rm.readers.rows import MAX_ROW_CHARACTERS, TOO_LARGE, RawRow, Unusable, is_blank, valid_text
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.messages import snake_case
 from rubric_rm.core.transcripts import prompt_turns
+from rubric_rm.core.values import snake_case
 from rubric_rm.readers import votes
 from rubric_rm.readers.columns import Columns
 from rubric_rm.readers.rows import DECIMAL_MARKS, ROW_FAULTS, Unusable, is_truth, number, open_mark

@@ -10,8 +10,9 @@ from itertools import combinations
 from typing import Any, Literal, NamedTuple
 
 from rubric_rm.core.episode import Episode, Message
-from rubric_rm.core.messages import read_cell, snake_case, unpack
+from rubric_rm.core.messages import read_cell
 from rubric_rm.core.pair import Verdict
+from rubric_rm.core.values import snake_case, unpack
 from rubric_rm.formats.render import recover_pair
 from rubric_rm.readers.columns import Columns, find_columns
 from rubric_rm.readers.conversations import prompt_of, read_sides

@@ -11,9 +11,9 @@ from unicodedata import normalize
 
 from rubric_rm.core.episode import THINKING, Episode, ended_by_lone_mark, public
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.messages import snake_case, unpack
 from rubric_rm.core.pair import Pair, Prompt
-from rubric_rm.core.rubric import GIVEN_RUBRIC_COLUMN, SAW_LABEL_COLUMN, Rubric, is_empty
+from rubric_rm.core.rubric import GIVEN_RUBRIC_COLUMN, SAW_LABEL_COLUMN, Rubric
+from rubric_rm.core.values import is_empty, snake_case, unpack
 from rubric_rm.readers import conversations, layouts
 from rubric_rm.readers.columns import Columns
 from rubric_rm.readers.rows import ROW_FAULTS, RawRow, Rejection, is_blank, number, rejection, short_name

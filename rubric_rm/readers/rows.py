@@ -11,8 +11,8 @@ from typing import Any
 
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.images import BadImage
-from rubric_rm.core.messages import BadMessage
 from rubric_rm.core.pair import Pair
+from rubric_rm.core.parts import BadMessage
 
 # About half a million tokens: beyond any judge's context, and small enough to hold a batch of in memory.
 MAX_ROW_CHARACTERS = 2_000_000

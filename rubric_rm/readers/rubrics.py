@@ -5,17 +5,19 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rubric_rm.core.criterion import Pitfalls
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.messages import read_cell, snake_case, unpack
-from rubric_rm.core.rubric import MAX_CRITERIA, SAW_LABEL_COLUMN, Pitfalls, Rubric, row_rubric, rubric_text
+from rubric_rm.core.messages import read_cell
+from rubric_rm.core.rubric import MAX_CRITERIA, SAW_LABEL_COLUMN, Rubric, row_rubric, rubric_text
 from rubric_rm.core.transcripts import holds_turns
+from rubric_rm.core.values import first_of, snake_case, unpack
 from rubric_rm.formats import Format
 from rubric_rm.formats.prompt_files import MAX_BYTES, read_text_file
 from rubric_rm.readers.columns import Columns, find_columns
@@ -233,7 +235,7 @@ def criterion_labels(rubric: Any, count: int, labels: Any, raters: Any) -> list[
     items, labels, raters = unpack(rubric), unpack(labels), unpack(raters)
     items = items.get("criteria") if isinstance(items, dict) else items
     if isinstance(items, list) and len(items) == count and all(isinstance(item, dict) for item in items):
-        own = [_labels(_first(item, _IN_CRITERION), _first(item, RATER_NAMES) or raters) for item in items]
+        own = [_labels(first_of(item, _IN_CRITERION), first_of(item, RATER_NAMES) or raters) for item in items]
         if any(own):
             return own
     if is_blank(labels) or labels == []:
@@ -245,10 +247,6 @@ def criterion_labels(rubric: Any, count: int, labels: Any, raters: Any) -> list[
         raise Unusable("bad_labels", detail)
     found = [_labels(entry, raters) for entry in labels]
     return found if any(found) else []
-
-
-def _first(fields: Mapping[str, Any], names: Sequence[str]) -> Any:
-    return next((fields[name] for name in names if fields.get(name) is not None), None)
 
 
 def _labels(entry: Any, raters: Any) -> list[Label]:

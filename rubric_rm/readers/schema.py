@@ -11,8 +11,8 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.messages import read_cell, snake_case
-from rubric_rm.core.rubric import is_empty
+from rubric_rm.core.messages import read_cell
+from rubric_rm.core.values import is_empty, snake_case
 from rubric_rm.readers import layouts, rows, votes
 from rubric_rm.readers.columns import Columns, find_columns, flattened, is_bookkeeping, may_hold_a_response
 from rubric_rm.readers.inference import Evidence, Example, Inference, Separators, Undecided

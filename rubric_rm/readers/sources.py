@@ -14,9 +14,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
+from rubric_rm.core.criterion import Pitfalls
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import check_version, damaged
-from rubric_rm.core.rubric import Pitfalls
 from rubric_rm.readers.columns import ROLES
 from rubric_rm.readers.opening import file_splits, is_data_file, kind_by_name, read_file
 from rubric_rm.readers.rollouts import read_groups, saved_steps

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.messages import snake_case
+from rubric_rm.core.values import snake_case
 from rubric_rm.readers import rows as limits
 from rubric_rm.readers.columns import is_known
 from rubric_rm.readers.rows import MAX_STORED_CHARACTERS, SPLIT_NAMES, Placed, Rejection

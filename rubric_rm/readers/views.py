@@ -10,8 +10,9 @@ from statistics import mean
 from typing import Any
 
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.messages import read_cell, unpack
-from rubric_rm.core.rubric import GIVEN_RUBRIC_COLUMN, SAW_LABEL_COLUMN, Rubric, is_empty, rubric_text
+from rubric_rm.core.messages import read_cell
+from rubric_rm.core.rubric import GIVEN_RUBRIC_COLUMN, SAW_LABEL_COLUMN, Rubric, rubric_text
+from rubric_rm.core.values import is_empty, unpack
 from rubric_rm.readers import layouts, rubrics
 from rubric_rm.readers.columns import Columns
 from rubric_rm.readers.conversations import parted, plain_pair, prompt_of

@@ -14,7 +14,7 @@ from functools import lru_cache
 from typing import Any
 
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.messages import snake_case, unpack
+from rubric_rm.core.values import snake_case, unpack
 from rubric_rm.readers.columns import SYSTEM_NAMES, Columns, find_columns
 from rubric_rm.readers.rows import RawRow, Unusable, is_blank, number
 

@@ -27,7 +27,8 @@ from rubric_rm.core.episode import Episode
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.messages import read_response
 from rubric_rm.core.pair import Prompt
-from rubric_rm.core.rubric import Rubric, is_empty, rubric_text
+from rubric_rm.core.rubric import Rubric, rubric_text
+from rubric_rm.core.values import is_empty
 from rubric_rm.judging.asking import gather
 from rubric_rm.judging.grader import Grader
 from rubric_rm.judging.tournament import compare

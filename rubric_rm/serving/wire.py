@@ -15,8 +15,9 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from rubric_rm.core.episode import Episode, as_json
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.messages import IMAGE_PART, image_parts, read_response, read_turns
+from rubric_rm.core.messages import read_response, read_turns
 from rubric_rm.core.pair import Prompt
+from rubric_rm.core.parts import IMAGE_PART, image_parts
 from rubric_rm.core.rubric import row_rubric
 from rubric_rm.judging.grader import Mode
 from rubric_rm.policy_rewards.base import warn_once

@@ -18,7 +18,8 @@ from typing import Any, NamedTuple
 from rubric_rm.analysis.findings import Finding
 from rubric_rm.core.episode import Episode, Message, to_messages
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.rubric import RUBRIC_COLUMNS, is_empty, row_rubric
+from rubric_rm.core.rubric import RUBRIC_COLUMNS, row_rubric
+from rubric_rm.core.values import is_empty
 from rubric_rm.policy_rewards.base import split_label, unused_rubrics, with_rubric
 from rubric_rm.policy_rewards.baseline import writer_sample
 from rubric_rm.readers import Rejection

@@ -14,6 +14,7 @@ from xxhash import xxh3_128
 
 from rubric_rm import __version__
 from rubric_rm.analysis.estimates import Means, prompt_key
+from rubric_rm.analysis.findings import listed
 from rubric_rm.analysis.win_rates import FEWEST_LABELS, WinRate, Wins
 from rubric_rm.core import options
 from rubric_rm.core.episode import to_messages
@@ -237,10 +238,6 @@ def _letter(place: int) -> str:
     return (_letter(place // 26 - 1) if place >= 26 else "") + ascii_uppercase[place % 26]
 
 
-def _listed(counts: Counter[str]) -> str:
-    return ", ".join(f"{count:,} {cause}" for cause, count in counts.most_common())
-
-
 class _Tally:
     """What the verdicts add up to. `doubted` is a heap of the pairs whose label the judge finds least likely."""
 
@@ -311,9 +308,9 @@ class _Tally:
     def notes(self, judge: Judge, wants_probabilities: bool) -> Iterator[str]:
         counts, rate = self._counts, self._wins.result()
         if self._skipped:
-            yield f"Rows left out: {_listed(self._skipped)}. The first is {self._first_skipped}"
+            yield f"Rows left out: {listed(self._skipped)}. The first is {self._first_skipped}"
         if self._failures:
-            yield f"Rows without a verdict: {_listed(self._failures)}. The judge's own figures leave them out."
+            yield f"Rows without a verdict: {listed(self._failures)}. The judge's own figures leave them out."
         if counts["failed_calls"]:
             yield f"{counts['failed_calls']:,} calls failed in rows that have a verdict, and were left out of it."
         if counts["without_probability"] and wants_probabilities:

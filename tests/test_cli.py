@@ -14,6 +14,7 @@ from rubric_rm import RubricRMError
 from rubric_rm.cli import ending
 from rubric_rm.cli.help import EXAMPLE, paragraphs
 from rubric_rm.cli.main import TASKS, app
+from rubric_rm.data import prepare
 from tests.runs.test_report import record_run, take_step
 from tests.scripted_server import ScriptedServer, judgment, prefers_good
 from tests.store.files import write_rows
@@ -148,6 +149,20 @@ def test_the_ending_stays_out_of_a_result_that_may_be_piped(line, workplace, mon
     monkeypatch.chdir(folder)
     done = run(*line.replace("URL", url).split())
     assert done.stdout and "Next:" not in done.stdout and done.stderr.splitlines()[-1].startswith("Next: ")
+
+
+def test_json_takes_the_place_of_the_tables_and_leaves_the_notes(workplace, tmp_path):
+    command = ["prepare-grader", workplace[0] / "answers.jsonl", "--out", tmp_path / "out"]
+    as_json, for_people = run(*command, "--json"), run(*command)
+    assert as_json.stderr.splitlines() == json.loads(as_json.stdout)["notes"] != []
+    assert "to train on" in for_people.stdout
+
+
+def test_one_text_for_a_repeatable_option_is_one_value(tmp_path):
+    rows = [{"prompt": f"Topic {name}?", "chosen": "good", "rejected": "bad", "source": name} for name in ("ab", "a")]
+    data, benchmark = write_rows(tmp_path / "pairs.jsonl", rows), write_rows(tmp_path / "benchmark.jsonl", rows[1:])
+    made = prepare(data, tmp_path / "out", drop_sources="ab", check_overlap=str(benchmark))
+    assert list(made.audit["sources"]) == ["a"] and made.audit["overlap"] == {"benchmark.jsonl": 1}
 
 
 def test_distill_takes_the_flags_that_a_readers_errors_advise(workplace, tmp_path):

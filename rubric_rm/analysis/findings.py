@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, TypeVar
 
 Severity = Literal["error", "warning", "note"]
@@ -42,3 +43,8 @@ def ranked(findings: Iterable[Finding | None]) -> list[Finding]:
     for finding in filter(None, findings):
         found.setdefault(finding.code, finding)
     return sorted(found.values(), key=lambda finding: _SEVERITIES.index(finding.severity))
+
+
+def listed(counts: Mapping[str, int]) -> str:
+    """As in "12 tie, 3 malformed", with the commonest first."""
+    return ", ".join(f"{count:,} {cause}" for cause, count in Counter(counts).most_common() if count)

@@ -213,5 +213,4 @@ def _value(each: Declared, given: Any) -> Any:
             given = each.option.parse(given)
         except ValueError as error:
             raise RubricRMError(f"{each.flag} {error}") from None
-    each.check(given)  # before any model is loaded
-    return given
+    return each.checked(given)  # before any model is loaded

@@ -25,7 +25,7 @@ TASKS = {
     "Measure and improve a judge": ("eval", "compare", "probe", "tune"),
     "Use a judge": ("judge", "label", "grade", "rubrics", "serve"),
 }
-for _module in ("demo", "measure", "prepare", "runs", "serve", "train", "use"):
+for _module in ("demo", "measure", "prepare", "runs", "train", "use"):
     import_module(f"rubric_rm.cli.{_module}")  # each adds its commands
 
 

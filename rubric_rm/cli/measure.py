@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+from rubric_rm.analysis.findings import listed
 from rubric_rm.cli import console, ending
 from rubric_rm.cli.commands import Run, command
 from rubric_rm.cli.console import out, show_findings, signed
@@ -183,7 +184,7 @@ def _show_probe(found: Findings) -> None:
         ignored = "The verdict does not measurably depend on the rubric."
         out.print("The rubric drives the verdict." if found.rubric_matters else ignored)
     if found.failures:
-        out.print(f"Left out: {', '.join(f'{n:,} {reason}' for reason, n in found.failures.items())}.")
+        out.print(f"Left out: {listed(found.failures)}.")
     console.show_table(console.usage(found.usage))
 
 

@@ -11,6 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+from rubric_rm.analysis.findings import listed
 from rubric_rm.cli import console, ending
 from rubric_rm.cli.commands import Run, command, parser_of
 from rubric_rm.core import options
@@ -119,7 +120,7 @@ def _show(summary: Prepared) -> None:
     for source, sentences in summary.readings.items():
         lines += [f"{source}: {sentence}" for sentence in sentences]
     if summary.dropped:
-        lines.append(f"Dropped {_counts(summary.dropped)}. Each is listed in {summary.out / REJECTED_FILE}.")
+        lines.append(f"Dropped {listed(summary.dropped)}. Each is listed in {summary.out / REJECTED_FILE}.")
     for source, splits in summary.unread_splits.items():
         lines.append(f"Did not read these splits of {source}: {', '.join(splits)}. --split chooses them.")
     table = audit_table(summary.audit)
@@ -241,9 +242,9 @@ def distill(
     blind, hinted = done.kept["blind"], done.kept["hinted"]
     console.out.print(f"Kept {blind + hinted:,} traces: {blind:,} blind, {hinted:,} from the second pass.")
     if done.first_pass_misses:
-        console.out.print(f"The first pass missed {_counts(done.first_pass_misses)}.")
+        console.out.print(f"The first pass missed {listed(done.first_pass_misses)}.")
     if done.dropped:
-        console.out.print(f"Dropped {_counts(done.dropped)}. Each is listed in {done.out / REJECTED_FILE}.")
+        console.out.print(f"Dropped {listed(done.dropped)}. Each is listed in {done.out / REJECTED_FILE}.")
     for warning in done.warnings:
         console.notify(f"Warning: {warning}")
     run.finish({"Dataset": done.out}, ending.plan_training("sft_traces", done.out))
@@ -254,7 +255,7 @@ def _describe(estimate: Estimate, max_new_tokens: int) -> str:
     lines = [f"Taking {estimate.pairs:,} of {estimate.available:,} pairs{rows}, in the {estimate.format} format."]
     lines += estimate.readings
     if estimate.skipped:
-        lines.append(f"Skipped {_counts(estimate.skipped)}.")
+        lines.append(f"Skipped {listed(estimate.skipped)}.")
     if estimate.saved_calls:
         lines.append(f"{estimate.saved_calls:,} answers are saved already.")
     lines.append(
@@ -279,10 +280,6 @@ def filter_(run: Run) -> None:
     run.fields.update(asdict(done))
     run.show_notes(done.notes)
     accuracy = "" if done.accuracy is None else f"The judge was right {done.accuracy:.1f}% of the time. "
-    console.out.print(f"{accuracy}Kept {done.pairs:,} pairs; dropped {_counts(done.dropped) or 'none'}.")
+    console.out.print(f"{accuracy}Kept {done.pairs:,} pairs; dropped {listed(done.dropped) or 'none'}.")
     start = () if is_url(run["judge"]) else ("--model", Path(run["judge"]))
     run.finish({"Dataset": done.out}, ending.plan_grpo(done.out, *start))
-
-
-def _counts(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{number:,} {reason}" for reason, number in counts.items())

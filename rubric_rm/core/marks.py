@@ -25,6 +25,7 @@ _END_WORDS = re.compile(
     r"|bos|end|fim|pad|unk|hy|id|im|no|of|/s|e~|[\W\d_]"
 )
 
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _INVISIBLE_CATEGORIES = frozenset({"Cc", "Cf", "Cn", "Co", "Cs", "Me", "Mn", "Zl", "Zp", "Zs"})
 # Letters and symbols by category, which draw nothing: Hangul fillers, the blank Braille cell, and their like.
 _BLANK_GLYPHS = frozenset("\u115f\u1160\u3164\uffa0\u2800\ufffc\U0001d159")
@@ -101,6 +102,11 @@ def is_blank(text: str) -> bool:
 
 def is_visible(character: str) -> bool:
     return character not in _BLANK_GLYPHS and unicodedata.category(character) not in _INVISIBLE_CATEGORIES
+
+
+def encodable(text: str) -> str:
+    """Tokenizers and Parquet refuse lone surrogates, which a program's strings and a server's JSON can hold."""
+    return _SURROGATE.sub("\ufffd", text)
 
 
 def opening_in(prompt: str) -> str:

@@ -67,9 +67,10 @@ class Declared(NamedTuple):
     def flag(self) -> str:
         return self.option.metavar if self.option.positional else self.option.flag or "--" + self.name.replace("_", "-")
 
-    def check(self, value: Any) -> None:
+    def checked(self, value: Any) -> Any:
+        """One text for a repeatable option becomes a list of one, and is not taken for a sequence of letters."""
         if value is None:
-            return
+            return None
         choices = [choice for kind in self.types if get_origin(kind) is Literal for choice in get_args(kind)]
         if choices and value not in choices:
             named = " or ".join(filter(None, (", ".join(choices[:-1]), choices[-1])))
@@ -78,6 +79,8 @@ class Declared(NamedTuple):
         if least is not None and not (least <= value <= (math.inf if most is None else most) and math.isfinite(value)):
             wanted = f"{least} or more" if most is None else f"a number from {least} to {most}"
             raise RubricRMError(f"{self.flag} is {value}. Give {wanted}.")
+        is_repeatable = any(get_origin(kind) is Sequence for kind in self.types)
+        return [value] if is_repeatable and isinstance(value, str | os.PathLike) else value
 
 
 @cache
@@ -102,10 +105,13 @@ def checked(function: Callable[P, R]) -> Callable[P, R]:
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         options = declared(function)
-        for name, value in (*zip(names, args, strict=False), *kwargs.items()):
-            if name in options:
-                options[name].check(value)
-        return function(*args, **kwargs)
+
+        def held(name: str, value: Any) -> Any:
+            return options[name].checked(value) if name in options else value
+
+        placed: Any = (*map(held, names, args), *args[len(names) :])
+        named: Any = {name: held(name, value) for name, value in kwargs.items()}
+        return function(*placed, **named)
 
     return call
 

@@ -96,8 +96,11 @@ class Prompt:
         return cls(conversation, shown, rubric, reference)
 
     def pair(self, a: Turns, b: Turns) -> Pair:
-        sides = as_messages(a, "assistant", "a"), as_messages(b, "assistant", "b")
-        return Pair(self.conversation, *sides, None, self.images, self.rubric, self.reference)
+        return self.between(as_messages(a, "assistant", "a"), as_messages(b, "assistant", "b"))
+
+    def between(self, a: Episode, b: Episode) -> Pair:
+        """`pair`, for responses that have been read."""
+        return Pair(self.conversation, a, b, None, self.images, self.rubric, self.reference)
 
 
 def as_messages(value: Turns, default_role: str = "user", argument: str = "prompt") -> Episode:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from rubric_rm.clients import Completion
-from rubric_rm.core.marks import has_control_token, split_thinking, strip_end_tokens
+from rubric_rm.core.marks import encodable, has_control_token, split_thinking, strip_end_tokens
 from rubric_rm.core.pair import Failure, Pair, Verdict
 from rubric_rm.formats import Format
 from rubric_rm.formats.base import label_of
@@ -21,7 +21,6 @@ _END = "</answer>"
 # These formats have no block for reasoning, so a teacher's thinking is part of the trace.
 _KEEP_THINKING = ("reasoning", "genrm")
 _FENCE = re.compile(r"```\w*")
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class Trace(NamedTuple):
@@ -74,7 +73,7 @@ def read_trace(completion: Completion, pair: Pair, format: Format, *, hinted: bo
     prompt = "\n".join(message["content"] for message in format.messages(pair))
     # Some chat templates open the think block in the prompt.
     thoughts, reply = split_thinking(strip_end_tokens(completion.full_text)[0], completion.prompt)
-    target = _SURROGATE.sub("\ufffd", _target(thoughts, reply, format))
+    target = encodable(_target(thoughts, reply, format))
     # What was cut off may take the verdict back, so the whole reply is checked as well.
     for text in (reply, target):
         judgment = format.parse(text, prompt)
@@ -89,7 +88,7 @@ def read_trace(completion: Completion, pair: Pair, format: Format, *, hinted: bo
         return Trace(miss="malformed", detail="chat_template_token")
     if hinted and (words := mention_of_hint(target, prompt)):
         return Trace(miss="mentions_hint", detail=f"The trace says {words!r}.")
-    return Trace(target, rubric=pair.rubric and _SURROGATE.sub("\ufffd", pair.rubric))
+    return Trace(target, rubric=pair.rubric and encodable(pair.rubric))
 
 
 def _target(thoughts: str, reply: str, format: Format) -> str:

@@ -14,6 +14,7 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
+from rubric_rm.analysis.findings import listed
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.evaluation.benchmark import BothOrders, Loaded
 from rubric_rm.evaluation.items import BOTH_ORDERS, TIE, Item, Result, digest
@@ -59,8 +60,7 @@ def load_pairs(
         if limit and limit < total:
             items.keep_first([digest(seed, item.key) for item in items], limit)
     if items.dropped:
-        reasons = ", ".join(f"{count:,} {reason}" for reason, count in items.dropped.items())
-        notes.append(f"Rows left out: {reasons}. The first is {items.first_dropped}.")
+        notes.append(f"Rows left out: {listed(items.dropped)}. The first is {items.first_dropped}.")
         if not items:
             raise RubricRMError(f"{data} holds no labelled pair. {notes[-1]} For a benchmark, pass --benchmark.")
     return Loaded(items, split, [*notes, *reader.notes], total=total, fingerprint=digest(*map(repr, first)))

@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from rubric_rm import hub
 from rubric_rm.analysis.estimates import Weights, weighted_mean
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.evaluation.benchmark import (
@@ -47,7 +48,8 @@ class RMBench(Benchmark):
             data, "*_filtered.json"
         )
         if data == self.hub_id and not Path(data).exists():
-            sources = [_download(data)]
+            remedy = "Check the connection, or download the file and give its path."
+            sources = [*filter(None, [hub.download(data, _RM_FILE, None, "dataset", remedy)])]
         rows = [(source, *row) for source in sources or [data] for row in enumerate(read_rows(source, self.title), 1)]
         items = [
             Item(
@@ -87,18 +89,6 @@ def _domain(row: Fields, source: str | Path) -> str:
     named = Path(source).name.removesuffix("_filtered.json")
     domain = named if named in _RM_DOMAINS and "domain" not in row.values else row.one_of("domain", _RM_DOMAINS)
     return domain.partition("-")[0]
-
-
-def _download(repository: str) -> str:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return str(hf_hub_download(repository, _RM_FILE, repo_type="dataset"))
-    except Exception as error:
-        raise RubricRMError(
-            f"Cannot fetch {_RM_FILE} of {repository} from the hub ({type(error).__name__}). Check the connection, or "
-            "download the file and give its path."
-        ) from None
 
 
 _RMB = {

@@ -10,7 +10,7 @@ from typing import Any
 from rubric_rm.analysis.calibration import calibration, overconfidence
 from rubric_rm.analysis.diagnosis import Choice, diagnose, stock_rubric, truncation
 from rubric_rm.analysis.estimates import Estimate, Interval, Weights, weighted_mean
-from rubric_rm.analysis.findings import Finding, ranked
+from rubric_rm.analysis.findings import Finding, listed, ranked
 from rubric_rm.evaluation.benchmark import Benchmark
 from rubric_rm.evaluation.folder import Evaluation
 from rubric_rm.evaluation.items import Call, Order, Outcome, Result, outcomes_of
@@ -327,7 +327,7 @@ def side_figures(summary: Summary) -> list[tuple[str, str]]:
         figures += _calibration_figures(summary.calibration)
     if summary.ties:
         figures.append(("Ties", f"{summary.ties:,}"))
-    figures.append(("Failures", ", ".join(f"{n:,} {reason}" for reason, n in summary.failures.items()) or "none"))
+    figures.append(("Failures", listed(summary.failures) or "none"))
     figures.append(("Tokens", f"{summary.tokens['prompt']:,} read, {summary.tokens['completion']:,} written"))
     return figures
 

@@ -8,6 +8,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.pair import Failure, Judgment, Pair, Verdict
@@ -168,25 +169,30 @@ def label_of(pair: Pair) -> Verdict:
     return pair.winner
 
 
-_NO_PROMPT = "The format scalar is for using a reward model, and has no prompt to train on. Choose another --format."
-
-
 @dataclass(frozen=True)
-class ScalarFormat(Format):
-    """What stands for the format of a scalar reward model, which is sent the conversation and writes nothing."""
+class PairlessFormat(Format):
+    """Stands for the format of a judge that is shown no pair. `refusal` is for those who would train on one."""
 
-    reward = ""
-    prompt_hash = "scalar"
-    reads_rubric = reads_reference = False
+    refusal: ClassVar[str]
 
     def messages(self, pair: Pair) -> list[dict[str, str]]:
-        raise RubricRMError(_NO_PROMPT)
+        raise RubricRMError(self.refusal)
 
     def parse(self, text: str, prompt: str = "", *, strict: bool = False) -> Judgment:
         return Judgment(failure=Failure.UNPARSABLE, flaw="unclear_verdict", text=text)
 
     def target(self, pair: Pair) -> str:
-        raise RubricRMError(_NO_PROMPT)
+        raise RubricRMError(self.refusal)
+
+
+@dataclass(frozen=True)
+class ScalarFormat(PairlessFormat):
+    """That of a scalar reward model, which is sent the conversation and writes nothing."""
+
+    refusal = "The format scalar is for using a reward model, and has no prompt to train on. Choose another --format."
+    reward = ""
+    prompt_hash = "scalar"
+    reads_rubric = reads_reference = False
 
 
 SCALAR = ScalarFormat("scalar", "")

@@ -15,10 +15,10 @@ from typing import NamedTuple
 from rubric_rm.core.criterion import Criterion
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.marks import has_control_token, is_blank, split_thinking, strip_end_tokens
-from rubric_rm.core.pair import Failure, Judgment, Message, Pair, Prompt
+from rubric_rm.core.pair import Message, Prompt
 from rubric_rm.core.rubric import Rubric
 from rubric_rm.formats import token
-from rubric_rm.formats.base import Format
+from rubric_rm.formats.base import PairlessFormat
 from rubric_rm.formats.blocks import MAX_TRAILING_CHARACTERS, takes_back
 from rubric_rm.formats.render import Chat, Section, escaper, headed_chat
 
@@ -49,8 +49,6 @@ _INSTRUCTIONS = {
     "rating": ONE_RATING,
     "together": SEVERAL_CRITERIA,
 }
-_NO_PROMPT = "The format criteria grades one response at a time. To train such a judge, use rubric-rm prepare-grader."
-
 _MARKUP = r"(?i:\[ ?(?:yes|no) ?\]\]|(?:response|criterion|fault)(?: \d{1,3})?\])"
 _BLOCK = re.compile(r"<answer>([^<]*)</answer>")
 _YES_OR_NO, _RATING, _LEVEL = "yes|no", "10|[1-9]", r"-?\d{1,3}"
@@ -62,14 +60,15 @@ _FEWEST_WORDS_TO_RECONSIDER = 2
 
 
 @dataclass(frozen=True)
-class CriteriaFormat(Format):
-    """Stands for the format of a grader that is used as a judge. It grades each response alone, and sees no pair.
+class CriteriaFormat(PairlessFormat):
+    """That of a grader that is used as a judge, and grades each response alone.
 
     `mode` is a grader's, or `together` for all of a response's criteria in one call.
     """
 
     mode: str
 
+    refusal = "The format criteria grades one response at a time. To train such a judge, use rubric-rm prepare-grader."
     reward = "grader"
     reads_rubric, reads_reference = True, False
     needs = frozenset({"rubric"})
@@ -77,15 +76,6 @@ class CriteriaFormat(Format):
     @property
     def prompt_hash(self) -> str:
         return hashlib.sha256(f"{self.mode}\n{self.instructions}".encode()).hexdigest()[:16]
-
-    def messages(self, pair: Pair) -> list[dict[str, str]]:
-        raise RubricRMError(_NO_PROMPT)
-
-    def parse(self, text: str, prompt: str = "", *, strict: bool = False) -> Judgment:
-        return Judgment(failure=Failure.UNPARSABLE, flaw="unclear_verdict", text=text)
-
-    def target(self, pair: Pair) -> str:
-        raise RubricRMError(_NO_PROMPT)
 
 
 def criteria_format(mode: str = "criteria") -> CriteriaFormat:

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import sqlite3
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from rubric_rm.analysis.estimates import Estimate, Means, prompt_key, text_key
-from rubric_rm.analysis.findings import Finding
+from rubric_rm.analysis.findings import Finding, listed
 from rubric_rm.core import options
 from rubric_rm.core.episode import is_silent, thinking_of, to_messages
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.options import argument
 from rubric_rm.core.progress import Progress, no_progress
-from rubric_rm.core.rubric import Rubric
 from rubric_rm.grading.agreement import Agreement, AgreementCounts
 from rubric_rm.grading.report import ReportPage
-from rubric_rm.judging.grader import CriterionGrade, Grade, Grader
+from rubric_rm.judging.grader import CriterionGrade, Grade, Grader, score_of
 from rubric_rm.judging.judge import Judge
 from rubric_rm.readers.records import Record
 from rubric_rm.readers.rubrics import Guidance
@@ -151,7 +150,7 @@ class _Tally:
         for criterion in grade.criteria:
             for tag in filter(None, criterion.criterion.tags):
                 by_tag[tag].append(criterion)
-        scores = {tag: _score(criteria) for tag, criteria in by_tag.items()}
+        scores = {tag: score_of(criteria) for tag, criteria in by_tag.items()}
         if grade.bounds:
             scores |= dict.fromkeys((_OVERALL, *row.tags), (grade.score, grade.bounds))
             self._low, self._high = self._low + grade.bounds[0], self._high + grade.bounds[1]
@@ -208,14 +207,13 @@ class _Tally:
             yield "People's labels are for single criteria, and were not used. Drop --mode rating to use them."
 
     def _failure_finding(self, low: float, high: float) -> Finding:
-        causes = ", ".join(f"{count:,} {cause}" for cause, count in self._failures.most_common())
         remedy = {
             "unreachable": "Run the same command again to make the lost calls.",
             "unparsable": "Run it again with --reask 2, which asks about those alone.",
             "truncated": "Raise --max-new-tokens, in a new --out.",
         }.get(self._failures.most_common(1)[0][0], "The reasons are in grades.jsonl.")
         evidence = (
-            f"Some grades failed ({causes}). They are neither met nor unmet, so "
+            f"Some grades failed ({listed(self._failures)}). They are neither met nor unmet, so "
             f"{self._counts['bounded'] - self._counts['scored']:,} responses have no score. With them the mean lies "
             f"between {low:.1f} and {high:.1f}."
         )
@@ -247,13 +245,3 @@ def _miss(grade: CriterionGrade, met: float) -> tuple[int, bool, bool, float, by
     lost = 1 - abs(met - criterion.worst)
     text = criterion.text.encode(errors="replace") if lost > 0.5 else None
     return text_key(criterion.text), bool(criterion.worst), lost > 0.5, abs(criterion.points) * lost, text
-
-
-def _score(grades: Sequence[CriterionGrade]) -> tuple[float | None, tuple[float, float] | None]:
-    """The score on these criteria alone, unless one failed, and its bounds. Faults alone have neither."""
-    rubric, has_failed = Rubric(tuple(each.criterion for each in grades)), any(each.failure for each in grades)
-    low = rubric.score([each.criterion.worst if each.degree is None else each.degree for each in grades])
-    if low is None or not has_failed:
-        return low, None if low is None else (low, low)
-    high = rubric.score([1 - each.criterion.worst if each.degree is None else each.degree for each in grades])
-    return None, (low, high or 0.0)

@@ -202,10 +202,8 @@ class Grader(Answerer):
         if self.mode == "token" and any(grade.met is not None and grade.probability is None for grade in grades):
             self._notes[f"Where {self.name} gave no log-probabilities, its Yes or No counts in full."] = None
         failure = next((grade.failure for grade in grades if grade.failure), None)
-        low = rubric.score([g.criterion.worst if g.degree is None else g.degree for g in grades])
-        high = rubric.score([1 - g.criterion.worst if g.degree is None else g.degree for g in grades])
-        bounds = None if low is None or high is None else (low, high)
-        return Grade(score=None if failure else low, bounds=bounds, criteria=grades, failure=failure, **cost)
+        score, bounds = score_of(grades)
+        return Grade(score=score, bounds=bounds, criteria=grades, failure=failure, **cost)
 
     def calls_for(self, rubric: Rubric) -> int:
         """The calls for one response. Raises if the rubric does not suit the mode."""
@@ -235,6 +233,16 @@ class Grader(Answerer):
             *((kind, plain[at : at + self.per_call]) for at in range(0, len(plain), self.per_call)),
             *((_Level, [criterion]) for criterion in rubric.criteria if criterion.levels),
         ]
+
+
+def score_of(grades: Sequence[CriterionGrade]) -> tuple[float | None, tuple[float, float] | None]:
+    """The score on these criteria alone, unless one failed, and its bounds. Faults alone have neither."""
+    rubric, has_failed = Rubric(tuple(each.criterion for each in grades)), any(each.failure for each in grades)
+    low = rubric.score([each.criterion.worst if each.degree is None else each.degree for each in grades])
+    if low is None or not has_failed:
+        return low, None if low is None else (low, low)
+    high = rubric.score([1 - each.criterion.worst if each.degree is None else each.degree for each in grades])
+    return None, (low, high or 0.0)
 
 
 def _asked_as(format: Format | None) -> tuple[Mode, int]:

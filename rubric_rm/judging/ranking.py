@@ -106,9 +106,7 @@ async def rank(
     `budget` bounds a list's matches, each of `votes` calls. Only the two of the best and the worst may pass it.
     """
     if len(responses) == 2:
-        a, b = responses
-        pair = Pair(prompt.conversation, a, b, None, prompt.images, prompt.rubric, prompt.reference)
-        return await _rank_pair(judge, pair, votes, all_votes, probabilities)
+        return await _rank_pair(judge, prompt.between(*responses), votes, all_votes, probabilities)
     # Responses that look the same to the judge enter once, and so have one score.
     indices: dict[Response, int] = {}
     index_of = {at: indices.setdefault(public(turns), len(indices)) for at, turns in enumerate(responses) if turns}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import combinations
 from math import fsum
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +15,6 @@ from numpy.typing import NDArray
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.pair import Judgment
 from rubric_rm.formats.builtin.genrm import EVEN_RANKING
-
-if TYPE_CHECKING:
-    from rubric_rm.judging.judge import Judge
 
 # Each vote's probability for the response that it saw first, or None where it failed.
 Votes = Sequence[float | None]
@@ -58,9 +55,9 @@ class Schedule:
         # More than every pair in both orders would only repeat calls.
         return self.budget or min(_SWISS_CALLS_PER_RESPONSE * self.size, self.size * (self.size - 1))
 
-    def calls(self, judge: Judge) -> int:
+    def calls(self, scores_responses: bool) -> int:
         """The comparisons or gradings for one group in which nothing fails."""
-        if judge.scores_responses:
+        if scores_responses:
             return self.size
         return self.swiss_calls if self.strategy == "swiss" else len(schedule(self.strategy, self.size, self.passes))
 

@@ -169,9 +169,8 @@ class Tournament:
         return [task.result() if task.done() else late for task in tasks]
 
     async def _decide(self, match: Match) -> Decision:
-        judge, prompt = self._judge, self._prompt
         a, b = self.responses[match.first], self.responses[match.second]
-        pair = Pair(prompt.conversation, a, b, None, prompt.images, prompt.rubric, prompt.reference)
+        judge, pair = self._judge, self._prompt.between(a, b)
         if self._schedule and judge.writes_scores:
             return await judge.write_scores(pair, match.judge_pass, self._defaults)
         if self._schedule and match.first != match.second and public(a) == public(b):

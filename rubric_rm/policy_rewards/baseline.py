@@ -33,7 +33,7 @@ class _BothOrders(PairReward):
     """One order alone would show the judge's liking for a side."""
 
     def calls(self, label: Any, samples: int) -> int:
-        return samples * self._schedule.calls(self._judge)
+        return samples * self._schedule.calls(self._judge.scores_responses)
 
     @property
     def _schedule(self) -> Schedule:

@@ -138,7 +138,9 @@ class CohortJudge(PairReward):
 
     def calls(self, label: Any, samples: int) -> int:
         has_rubric = self.task(Prompt(()), split_label(label), lambda _: None).prompt.rubric
-        return self._schedule(samples).calls(self._judge) + (self._judge.shares_rubric and not has_rubric)
+        return self._schedule(samples).calls(self._judge.scores_responses) + (
+            self._judge.shares_rubric and not has_rubric
+        )
 
     def open(self, task: Task, size: int) -> Tournament:
         """A group that is still filling. Give it its responses with `enter`, and then pass it to `finish`."""

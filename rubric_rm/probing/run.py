@@ -82,7 +82,7 @@ def probe(
     the calls in place of the findings.
     """
     is_grader, location, folder = grader or isinstance(judge, Grader), os.path.expanduser(data), Path(out).expanduser()  # noqa: PTH111
-    probes = _chosen(only, [phrases] if isinstance(phrases, str) else phrases, is_grader)
+    probes = _chosen(only, phrases, is_grader)
     progress("Reading", 0, None)
     split = held_out_split(location, split)[0]
     source = parse_source(location, columns, split=split, labels=labels, pitfalls=pitfalls)

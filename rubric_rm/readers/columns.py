@@ -72,6 +72,7 @@ _CONTEXT = "input context contexts passage passages document documents docs arti
 _CONTEXT += " source_text source_document input_text retrieved_context retrieved_contexts retrieved_documents table"
 _CONTEXT += " retrieved_passages search_results schema history conversation_history chat_history"
 _ASKING = "instruction instructions question query problem"
+JUDGE_PROMPT = "context_messages"
 SYSTEM_NAMES = ("system", "model", "generator", "name", "model_name")
 _SYSTEM_LISTS = ("systems", "models", "model_names", "generators", "generation_models")
 _CHATS = ("messages", "conversations", "conversation", "request", "request_body", "body", "raw_prompt")
@@ -153,6 +154,11 @@ class Columns:
 
     def __contains__(self, role: str) -> bool:
         return role in self.roles
+
+    @property
+    def has_judge_prompt(self) -> bool:
+        """Whether rows hold the chat that a judge trains on, as those of `prepare` and of Rubric-RM do."""
+        return JUDGE_PROMPT in self.names
 
     def get(self, record: RawRow, role: str) -> Any:
         if (keys := self.roles.get(role)) is None:

@@ -14,7 +14,7 @@ from rubric_rm.core.messages import read_cell
 from rubric_rm.core.pair import Verdict
 from rubric_rm.core.values import snake_case, unpack
 from rubric_rm.formats.render import recover_pair
-from rubric_rm.readers.columns import Columns, find_columns
+from rubric_rm.readers.columns import JUDGE_PROMPT, Columns, find_columns
 from rubric_rm.readers.conversations import prompt_of, read_sides
 from rubric_rm.readers.rows import RawRow, Unusable, is_blank, number, open_mark
 from rubric_rm.readers.votes import TIE, Scale, Vote, names_of, normalise_label, read_vote, require_handed_in, voted
@@ -91,7 +91,7 @@ class Layout:
         """The columns that hold the responses, copies of them, or the preference."""
         columns = self.columns
         roles = (*self.roles, *(("label", "scores", "ranks", "chosen", "rejected") if self.kind else ()))
-        stored = ("context_messages", "target") if "context_messages" in columns.names else ()
+        stored = (JUDGE_PROMPT, "target") if columns.has_judge_prompt else ()
         keys = [*columns.sides.values(), *filter(None, map(columns.names.get, stored))]
         return [*keys, *(key for role in roles for key in columns.roles.get(role, ()))]
 
@@ -116,7 +116,7 @@ class Layout:
 
 
 def recognise(columns: Columns) -> Kind:
-    if "context_messages" in columns.names and "winner" in columns.names:
+    if columns.has_judge_prompt and "winner" in columns.names:
         columns.context, columns.chats = [], []
         return "prepared" if {"prompt", "chosen", "rejected"} <= columns.names.keys() else "processed"
     if "chosen" in columns and "rejected" in columns:
@@ -188,7 +188,7 @@ def sides_of(layout: Layout, row: RawRow, cells: Sequence[Any]) -> tuple[Episode
     """The row's prompt, and the turns in its `cells`."""
     columns = layout.columns
     if layout.kind in ("processed", "verl"):
-        return read_sides(*_shown_sides(columns.filled(row, "context_messages") or columns.get(row, "prompt")))
+        return read_sides(*_shown_sides(columns.filled(row, JUDGE_PROMPT) or columns.get(row, "prompt")))
     if layout.kind == "prepared":
         sides = [read_cell(columns.named(row, name), "assistant") for name in ("chosen", "rejected")]
         return read_cell(columns.named(row, "prompt"), "user"), sides[:: -1 if _stored_vote(layout, row)[0] else 1]

@@ -93,8 +93,7 @@ class Record:
         return len(self.responses) > 1 and self.reference in texts
 
     def pair(self, first: int, second: int) -> Pair:
-        prompt, sides = self.prompt, (self.responses[first], self.responses[second])
-        return Pair(prompt.conversation, *sides, None, prompt.images, prompt.rubric, prompt.reference)
+        return self.prompt.between(self.responses[first], self.responses[second])
 
     def can_teach(self, first: int, second: int) -> bool:
         """Whether both say something, and not the same. Other pairs still count towards a win rate."""
@@ -151,7 +150,7 @@ class Reader(ABC, Generic[T]):
                 yield self._rejected(entry)
                 continue
             # A prepared dataset has each pair's id on both of its orders.
-            if "id" in entry.layout.columns.roles and "context_messages" not in entry.row:
+            if "id" in entry.layout.columns.roles and not entry.layout.columns.has_judge_prompt:
                 ids.append(hash(entry.id))
             try:
                 self._schema.settle(entry)

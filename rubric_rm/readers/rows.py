@@ -10,7 +10,6 @@ from functools import lru_cache
 from typing import Any
 
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.images import BadImage
 from rubric_rm.core.pair import Pair
 from rubric_rm.core.parts import BadMessage
 
@@ -72,11 +71,11 @@ class Unusable(Exception):
 
 
 # All that costs one row, and not the whole source.
-ROW_FAULTS = (Unusable, BadMessage, BadImage, RecursionError)
+ROW_FAULTS = (Unusable, BadMessage, RecursionError)
 
 
 def rejection(place: str, problem: Exception, id: str = "") -> Rejection:
-    if isinstance(problem, Unusable | BadMessage | BadImage):
+    if isinstance(problem, Unusable | BadMessage):
         return Rejection(place, problem.reason, str(problem), id)
     return Rejection(place, "malformed", "The row is nested too deeply.", id)
 

@@ -27,7 +27,6 @@ from rubric_rm.readers.rows import Placed, RawRow, Rejection, Unusable, is_blank
 _YAML, _TABLES = (".yaml", ".yml"), (".jsonl", ".csv", ".tsv", ".xlsx")
 _FILE_NAME = re.compile(r"\S{1,300}\.[a-z]{2,5}")
 _TOTALS = ("total", "totals", "sum", "total_points", "grand_total")
-_PREPARED = "context_messages"
 _OPENRUBRICS_COLUMNS = {"instruction", "response_a", "response_b", "winner", "rubric"}
 _OPENRUBRICS_TAG = re.compile(r"\[(?:Hard Rule|Principle)\]", re.IGNORECASE)
 # People's labels, in a row or in a criterion. HealthBench's, then ours, then ProfBench's.
@@ -120,7 +119,7 @@ class RubricReader:
         if self.guidance.withheld or (value := rubric_cell(row, columns, place)) is None:
             return None, False
         # A prepared dataset holds the very text that its judge was shown.
-        if not (isinstance(value, str) and _PREPARED in columns.names):
+        if not (isinstance(value, str) and columns.has_judge_prompt):
             try:
                 value = rubric_text(unpack(value), f"{place}: the rubric", pitfalls=self._pitfalls, say=self._say)
             except RubricRMError as error:
@@ -135,7 +134,7 @@ class RubricReader:
         name = "+".join(columns.roles["reference"])
         if not guidance.references:
             self._say(f"The judge does not see {name!r}: {guidance.judge} takes no reference answer.")
-        elif "reference" in guidance.needs or "reference" in columns.mapped or _PREPARED in columns.names:
+        elif "reference" in guidance.needs or "reference" in columns.mapped or columns.has_judge_prompt:
             self._say(f"The judge is shown {name!r} as the reference answer.")
             return text
         else:

@@ -226,7 +226,7 @@ class PromptReader(Reader[Record | Rejection]):
     """What each row's responses answer, as a judge of their pairs sees it. A row needs no response."""
 
     def _layout(self, columns: Columns) -> Layout:
-        is_processed = "context_messages" in columns.names and "winner" in columns.names and "prompt" not in columns
+        is_processed = columns.has_judge_prompt and "winner" in columns.names and "prompt" not in columns
         return Layout(columns, recognise(columns) if is_processed else None)
 
     def _read(self, entry: Entry) -> list[Record]:

@@ -111,7 +111,7 @@ def tune(
 
     Calling it again resumes. `Judge.load(out)` then loads the result.
     """
-    wanted = [part.strip() for part in (only if isinstance(only, str) else ",".join(only)).split(",") if part.strip()]
+    wanted = [part.strip() for part in ",".join(only).split(",") if part.strip()]
     if unknown := [part for part in wanted if part not in PARTS]:
         raise RubricRMError(f"--only has {unknown[0]!r:.40}. Use rulebook, calibration or cascade.")
     if cheap is None and (cheap_model or cheap_format or "cascade" in wanted):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import gc
 import math
-import re
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +19,7 @@ from rubric_rm.clients.local.checkpoint import Checkpoint
 from rubric_rm.clients.replies import probability_of_a
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.images import open_image
+from rubric_rm.core.marks import encodable
 from rubric_rm.core.pair import Failure
 from rubric_rm.formats import Format
 from rubric_rm.vision import is_processor, load_tokenizer, process, text_side
@@ -28,7 +28,6 @@ from rubric_rm.vision import is_processor, load_tokenizer, process, text_side
 TopLogprobs = Mapping[int, float]
 _REPLY = "RubricRMReplyBeginsHere"
 _TAIL = 32
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 @dataclass(eq=False)
@@ -140,7 +139,7 @@ class LocalClient(Client):
             job.allowed, job.limit = (first[at], second[at]), 1
         else:
             opened = self._render(request.messages, len(job.images), open_turn=True)
-            job.prompt = opened + self._encodable(request.prefill)
+            job.prompt = opened + encodable(request.prefill)
             job.tokens, job.limit = self._encode(job.prompt, job.images), request.sampling.max_new_tokens
         if context := self._context_length():
             job.limit = min(job.limit, context - len(job.tokens))
@@ -189,12 +188,7 @@ class LocalClient(Client):
         return before or self._render(request.messages, len(request.images), open_turn=True)
 
     def _render(self, messages: Sequence[Mapping[str, Any]], images: int, *, open_turn: bool) -> str:
-        return self._encodable(render_any_roles(self.name, self._processor, messages, images, open_turn=open_turn))
-
-    @staticmethod
-    def _encodable(text: str) -> str:
-        """A tokenizer refuses lone surrogates, which a program's strings can hold."""
-        return _SURROGATE.sub("\ufffd", text)
+        return encodable(render_any_roles(self.name, self._processor, messages, images, open_turn=open_turn))
 
     @property
     def _tokenizer(self) -> Any:

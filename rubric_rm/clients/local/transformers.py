@@ -12,6 +12,7 @@ from rubric_rm.clients.local.checkpoint import Checkpoint
 from rubric_rm.clients.local.queue import Job, LocalClient
 from rubric_rm.clients.replies import ALTERNATIVES
 from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.marks import encodable
 from rubric_rm.core.pair import Failure
 from rubric_rm.vision import adds_bos, is_processor, merge_image_inputs, process
 
@@ -155,7 +156,7 @@ class ClassifierClient(_BatchingClient):
             turns = job.request.messages
             asked = max((place + 1 for place, turn in enumerate(turns) if turn["role"] == "user"), default=0)
             texts = ["\n\n".join(turn["content"] for turn in part) for part in (turns[:asked], turns[asked:])]
-            encoded = tokenizer(*([self._encodable(text)] for text in texts), verbose=False)
+            encoded = tokenizer(*([encodable(text)] for text in texts), verbose=False)
             job.tokens, job.segments = encoded["input_ids"][0], encoded.get("token_type_ids", [[]])[0]
             context = min(context or tokenizer.model_max_length, tokenizer.model_max_length)
         if context and len(job.tokens) > context:

@@ -12,7 +12,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rubric_rm.core.episode import CALL
+from rubric_rm.core.episode import CALL, Message
+from rubric_rm.formats.render import flat_turns
 from rubric_rm.training.patches.table import current_options
 
 
@@ -80,12 +81,8 @@ def with_calls_as_text(preprocess: Callable[..., Any], _: None, args: Any, kwarg
     row = dict(args[0])
     for key, turns in args[0].items():
         if isinstance(turns, list) and any(isinstance(turn, dict) and turn.get("role") == CALL for turn in turns):
-            row[key] = joined = list[dict[str, Any]]()
-            for turn in turns:
-                if turn["role"] == CALL:
-                    said = joined.pop()["content"] if joined and joined[-1]["role"] == "assistant" else ""
-                    turn = {"role": "assistant", "content": f"{said}\nTool call: {turn['content']}".lstrip("\n")}
-                joined.append(turn)
+            steps = [Message(turn["role"], turn["content"]) for turn in turns]
+            row[key] = [turn._asdict() for turn in flat_turns(steps)]
     return preprocess(row, *args[1:], **kwargs)
 
 

@@ -130,7 +130,8 @@ def test_a_command_ends_with_its_real_output_and_the_next_step(line, then, workp
     if then:
         name, given = parse(step.removeprefix("Next: "))
         (source,) = given.get("sources") or [given.get("data") or given["run"]]
-        assert name == then and Path(source).is_dir() and not Path(given.get("folder") or given["out"]).exists()
+        assert name == then and not Path(given.get("folder") or given["out"]).exists()
+        assert Path(source).is_file() if then == "label" else Path(source).is_dir()
     as_json = run(*(word.replace("it's", "as JSON") for word in words), "--json")
     assert isinstance(json.loads(as_json.stdout), dict) and "Next:" not in as_json.stderr
 
@@ -151,8 +152,9 @@ def test_the_ending_stays_out_of_a_result_that_may_be_piped(line, workplace, mon
     assert done.stdout and "Next:" not in done.stdout and done.stderr.splitlines()[-1].startswith("Next: ")
 
 
-def test_json_takes_the_place_of_the_tables_and_leaves_the_notes(workplace, tmp_path):
-    command = ["prepare-grader", workplace[0] / "answers.jsonl", "--out", tmp_path / "out"]
+def test_json_takes_the_place_of_the_tables_and_leaves_the_notes(tmp_path):
+    row = {"prompt": "Topic?", "response": "good", "rubrics": [{"criterion": "Is good", "human": True}], "aside": "Hm."}
+    command = ["prepare-grader", write_rows(tmp_path / "rows.jsonl", [row]), "--out", tmp_path / "out"]
     as_json, for_people = run(*command, "--json"), run(*command)
     assert as_json.stderr.splitlines() == json.loads(as_json.stdout)["notes"] != []
     assert "to train on" in for_people.stdout

@@ -152,12 +152,13 @@ def test_the_ending_stays_out_of_a_result_that_may_be_piped(line, workplace, mon
     assert done.stdout and "Next:" not in done.stdout and done.stderr.splitlines()[-1].startswith("Next: ")
 
 
-def test_json_takes_the_place_of_the_tables_and_leaves_the_notes(tmp_path):
+def test_under_json_the_notes_and_the_tables_go_to_standard_error(tmp_path):
     row = {"prompt": "Topic?", "response": "good", "rubrics": [{"criterion": "Is good", "human": True}], "aside": "Hm."}
     command = ["prepare-grader", write_rows(tmp_path / "rows.jsonl", [row]), "--out", tmp_path / "out"]
     as_json, for_people = run(*command, "--json"), run(*command)
-    assert as_json.stderr.splitlines() == json.loads(as_json.stdout)["notes"] != []
-    assert "to train on" in for_people.stdout
+    (note,) = json.loads(as_json.stdout)["notes"]
+    assert as_json.stderr.startswith(note) and "to train on" in as_json.stderr
+    assert for_people.stdout.startswith(as_json.stderr)
 
 
 def test_one_text_for_a_repeatable_option_is_one_value(tmp_path):

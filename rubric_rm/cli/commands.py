@@ -113,7 +113,7 @@ class Run:
         """Those that have not been shown as warnings while the job ran."""
         for note in notes:
             if note not in self._warned:
-                (console.err if self["as_json"] else console.out).print(note, style="yellow")
+                console.out.print(note, style="yellow")
 
 
 @dataclass(eq=False)

@@ -41,8 +41,7 @@ def notify(line: str) -> None:
 def result(as_json: bool) -> Iterator[dict[str, Any]]:
     """Yield the dict to fill with a command's result, which is printed at the end under `--json`.
 
-    Until then `out`, which shows people that result, is quiet. All else that is printed, by libraries and child
-    processes too, goes to standard error.
+    Until then all that is printed, by libraries and child processes too, goes to standard error.
     """
     fields: dict[str, Any] = {}
     if not as_json:
@@ -51,12 +50,10 @@ def result(as_json: bool) -> Iterator[dict[str, Any]]:
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)
-    out.quiet = True
     try:
         with redirect_stdout(sys.stderr):
             yield fields
     finally:
-        out.quiet = False
         with suppress(OSError):
             sys.stdout.flush()
         os.dup2(saved, 1)

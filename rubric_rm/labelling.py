@@ -7,6 +7,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from string import ascii_uppercase
 from typing import Annotated, Any, Literal
 
@@ -277,6 +278,10 @@ class _Tally:
                 if share < 0.5:
                     self._doubt(row, result, pair, share)
 
+    @cached_property
+    def _win_rate(self) -> WinRate | None:
+        return self._wins.result()
+
     def summary(self, **about: Any) -> LabelSummary:
         counts, agreement = self._counts, self._agreement.result().get("")
         about |= {
@@ -290,7 +295,7 @@ class _Tally:
             agreement=agreement and agreement.percent.headline,
             agreement_bounds=agreement and agreement.percent.bounds,
             to_review=len(self.doubted),
-            win_rate=self._wins.result(),
+            win_rate=self._win_rate,
             systems={
                 name: {"score": s.headline, "interval": s.headline_interval, "bounds": s.bounds, "count": s.rows}
                 for name, s in systems
@@ -306,7 +311,7 @@ class _Tally:
         push(self.doubted, (-share, -self._counts["labelled"], line))
 
     def notes(self, judge: Judge, wants_probabilities: bool) -> Iterator[str]:
-        counts, rate = self._counts, self._wins.result()
+        counts, rate = self._counts, self._win_rate
         if self._skipped:
             yield f"Rows left out: {listed(self._skipped)}. The first is {self._first_skipped}"
         if self._failures:

@@ -163,7 +163,7 @@ class Reader(ABC, Generic[T]):
             if chosen is not None and end - start > 1:
                 items = [item for position, item in enumerate(items, start) if position in chosen]
             yield from items
-        self._repeated_ids = len(ids) - len(set(ids))
+        self._repeated_ids = _repeats(ids) if ids else 0
 
     @property
     def notes(self) -> list[str]:
@@ -233,3 +233,10 @@ class Reader(ABC, Generic[T]):
         if rubric or reference:
             prompt = Prompt(prompt.conversation, prompt.images, rubric, reference)
         return Record(entry, entry.id, prompt, responses, rubric, saw_label)
+
+
+def _repeats(hashes: array[int]) -> int:
+    """A set would take ten times the room of the array."""
+    import numpy as np
+
+    return int(np.count_nonzero(np.diff(np.sort(hashes)) == 0))

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import minimize_scalar
 from scipy.special import expit, logit
 
 from rubric_rm.judging.tuned import SUREST, Calibration
@@ -85,6 +84,8 @@ def is_better_calibrated(after: Judged, before: Judged) -> bool:
 
 def fit_calibration(judged: Judged) -> Calibration:
     """Without a liking for one place, the log-odds of the two orders would cancel. The labels give the temperature."""
+    from scipy.optimize import minimize_scalar  # slow to import, and `tune --help` loads this module
+
     judged = judged[judged.is_measured]
     bias = round(float(logit(judged.shares.clip(SUREST, 1 - SUREST)).mean()), 4)
     # Platt's targets: a judge that made no mistake here has not shown that it never does.

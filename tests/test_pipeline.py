@@ -28,7 +28,8 @@ COMMANDS = {
     "tune": "pairs.jsonl --only calibration",
     "answer": "answers.jsonl",
 }
-ROWS = 60
+# The ten answered calls of an outage may be any of the first 41, and it takes 32 lost ones after the last of them.
+ROWS = 75
 
 
 def answer(call):

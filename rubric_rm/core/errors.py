@@ -23,6 +23,25 @@ class RubricRMError(Exception):
 
 
 @contextmanager
+def error_at(place: object) -> Iterator[None]:
+    """Put `place` before the message of a mistake that was found by code which does not know it."""
+    try:
+        yield
+    except RubricRMError as error:
+        raise RubricRMError(f"{place}: {error}") from None
+
+
+@contextmanager
+def explained(problem: str, remedy: str) -> Iterator[None]:
+    """For the hub, transformers, `datasets` and Ray, which each raise many unrelated types for a user's mistake."""
+    try:
+        yield
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise RubricRMError(f"{problem}: {reason}\n{remedy}") from None
+
+
+@contextmanager
 def exit_on_error() -> Iterator[None]:
     """End the program with one message, not a traceback, for a mistake, a refusal by the system, or Ctrl-C."""
     try:

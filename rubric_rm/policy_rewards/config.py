@@ -12,7 +12,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from rubric_rm.core.criterion import Pitfalls
-from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError, error_at
 from rubric_rm.core.folders import check_version
 from rubric_rm.core.rubric import Rubric
 from rubric_rm.formats.prompt_files import read_text_file
@@ -196,10 +196,8 @@ def _read(path: str) -> dict[str, Any]:
         raise RubricRMError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(content, dict | None):
         raise RubricRMError(f"{path} holds no `key: value` lines. Write, say, `num_rollouts_per_prompt: 8`.")
-    try:
+    with error_at(path):
         keys = _flatten_gym(content or {})
-    except RubricRMError as error:
-        raise RubricRMError(f"{path}: {error}") from None
     if isinstance(keys.get("version"), int):
         check_version(path, keys["version"], _VERSION)
     for key in ("verifier_template", "rubric_file"):

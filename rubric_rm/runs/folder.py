@@ -23,6 +23,7 @@ MODEL_FOLDER = "model"
 CHECKPOINTS_FOLDER = "checkpoints"
 _VERSION = 1
 _DEMO_STAGES = ("verdicts", "sft", "grpo")
+_NO_RUN = f"is not a training run: it has no {RUN_FILE}. Give the --out of `rubric-rm train` or `rubric-rm demo`."
 # These decide speed, memory, logging or where things are, but not what is learned.
 _MAY_CHANGE = ("logger.", "eval.", "audit.", "vllm.", "ckpt.", "verbose_", *DATA_FLAG.values(), SHARING_FLAG)
 _MAY_CHANGE_ENDINGS = (
@@ -65,9 +66,7 @@ class RunRecord(BaseModel):
 def read_run(folder: Path) -> RunRecord:
     path = folder / RUN_FILE
     if not path.is_file():
-        raise RubricRMError(
-            f"{folder} is not a training run: it has no {RUN_FILE}. Give the --out of `rubric-rm train`."
-        )
+        raise RubricRMError(f"{folder} {_NO_RUN}")
     remedy = "If it is a training run's, restore it. Otherwise use another folder."
     with damaged(path, remedy):
         return RunRecord.model_validate(read_json(path, _VERSION, remedy))
@@ -205,10 +204,7 @@ def find_runs(folder: Path) -> list[Path]:
     nearby = sorted(path.parent for path in folder.glob(f"*/{RUN_FILE}"))[:5]
     nearby += [parent for parent in folder.absolute().parents[:2] if _is_run(parent)]
     guess = f" Did you mean {' or '.join(map(str, nearby))}?" if nearby else ""
-    raise RubricRMError(
-        f"{folder} is not a training run: it has no {RUN_FILE}. Give the --out of `rubric-rm train` or "
-        f"`rubric-rm demo`.{guess}"
-    )
+    raise RubricRMError(f"{folder} {_NO_RUN}{guess}")
 
 
 def _is_run(folder: Path) -> bool:

@@ -24,7 +24,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError, explained
 from rubric_rm.runs.flags import Device
 
 DEVICE_VARIABLE = "RUBRIC_RM_DEVICE"
@@ -127,14 +127,9 @@ def cluster_gpus(address: str) -> int:
     """The GPUs, real or logical, of the cluster's live nodes."""
     from ray.util.state import list_nodes
 
-    try:
+    remedy = "Start the cluster, or leave out --address and unset RAY_ADDRESS to train on this machine."
+    with explained(f"Cannot reach the Ray dashboard at {address}", remedy):
         nodes: Any = list_nodes(address=address, filters=[("state", "=", "ALIVE")], limit=10_000, timeout=30)
-    except Exception as error:  # Ray wraps connection and permission errors in several types
-        reason = str(error).strip().partition("\n")[0]
-        raise RubricRMError(
-            f"Cannot reach the Ray dashboard at {address}: {reason}\n"
-            "Start the cluster, or leave out --address and unset RAY_ADDRESS to train on this machine."
-        ) from None
     return int(sum(node.resources_total.get("GPU", 0) for node in nodes))
 
 

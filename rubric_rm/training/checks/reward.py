@@ -18,7 +18,7 @@ from urllib.request import urlopen
 
 from rubric_rm.analysis.findings import Finding
 from rubric_rm.clients.loading import is_url
-from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError, error_at
 from rubric_rm.core.pair import Pair
 from rubric_rm.formats import get_format
 from rubric_rm.policy_rewards import PolicyRewardConfig
@@ -120,7 +120,7 @@ def check_policy_reward(plan: Plan, labels: _Labels, say: Callable[[Finding], No
         raise RubricRMError(f"This run needs --{JUDGE_FLAG}: a model folder, a hub id or an OpenAI-compatible URL.")
     if not (name and config):
         for place, label in labels if reward_name(plan.flags) == "grader" else ():
-            with _at(place):
+            with error_at(place):
                 share_met(label)
         return samples if config else 0  # a reward that is not ours is taken to make one call for each
     if image_limit(plan.flags) and (model := local_model(config)) and not sees_images(model):
@@ -130,7 +130,7 @@ def check_policy_reward(plan: Plan, labels: _Labels, say: Callable[[Finding], No
             raise RubricRMError("A judge compares a prompt's samples. Set --rollout.n_samples_per_prompt to 2 or more.")
         notes: dict[str | None, None] = {}
         for place, label in _distinct(labels):
-            with _at(place):
+            with error_at(place):
                 notes[reward.note(label)] = None
         for note in filter(None, notes):
             say(Finding("rubrics", "note", note))
@@ -158,14 +158,6 @@ def _reward_here(name: str, config: PolicyRewardConfig, **options: Any) -> Itera
     here = config.model_copy(update={"tensor_parallel_size": 1, "engine_args": {}, "log_dir": None})
     with load_judge(here, **options) as judge:
         yield make_reward(name, judge, here)
-
-
-@contextmanager
-def _at(place: str) -> Iterator[None]:
-    try:
-        yield
-    except RubricRMError as error:
-        raise RubricRMError(f"{place}: {error}") from None
 
 
 def _check_server(urls: str, samples_per_prompt: int) -> None:

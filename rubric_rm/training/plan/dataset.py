@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rubric_rm.analysis.findings import Finding
-from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError, explained
 from rubric_rm.formats import Format
 from rubric_rm.hub import recorded_format
 from rubric_rm.readers.sources import read_manifest
@@ -15,6 +15,7 @@ from rubric_rm.readers.sources import read_manifest
 # As a limit of pixels. The model's own processor scales the images.
 UNSCALED = 2**62
 _BUILDERS = {".json": "json", ".jsonl": "json", ".csv": "csv", ".parquet": "parquet", ".arrow": "arrow"}
+_DATA_REMEDY = "Give --data a folder from `rubric-rm prepare`, or a hub id."
 _OFFLINE_REMEDY = (
     "The format decides the reward. Repeat this once with the network (--dry-run is enough), or give --data a "
     "downloaded folder."
@@ -85,8 +86,8 @@ def open_splits(source: str, split: str) -> Any:
     datasets.disable_progress_bars()
     path = Path(source).expanduser()
     if not path.exists() and (path.suffix in _BUILDERS or source.count("/") != 1 or source[0] in "/.~"):
-        raise RubricRMError(f"{source} does not exist. Give --data a folder from `rubric-rm prepare`, or a hub id.")
-    try:
+        raise RubricRMError(f"{source} does not exist. {_DATA_REMEDY}")
+    with explained(f"Cannot open {source} as a dataset", _DATA_REMEDY):
         if path.suffix in _BUILDERS:
             return datasets.load_dataset(_BUILDERS[path.suffix], data_files=str(path))
         if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
@@ -94,7 +95,3 @@ def open_splits(source: str, split: str) -> Any:
             return {split: data} if isinstance(data, datasets.Dataset) else data
         name, _, folder = (str(path), "", "") if path.exists() else source.partition("@")
         return datasets.load_dataset(name, data_dir=folder or None)
-    except Exception as error:  # `datasets` raises a dozen unrelated types
-        raise RubricRMError(
-            f"Cannot open {source} as a dataset: {error}. Give --data a folder from `rubric-rm prepare`, or a hub id."
-        ) from None

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from rubric_rm import vision as vision_models
-from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError, explained
 from rubric_rm.runs.flags import Flags, value_of
 
 SHAREABLE_TYPES = frozenset({"llama", "mistral", "qwen2", "qwen3", "smollm3"})
+_NEEDS_ACCESS = "A gated model needs its terms accepted, and HF_TOKEN set."
 _GATED_ACTIVATIONS = ("silu", "swish", "swiglu")
 # Any other kind of layer, and any setting with such a name, means a state that is carried from token to token.
 _ATTENTION_LAYERS = frozenset({"full_attention", "sliding_attention", "chunked_attention", "attention"})
@@ -136,27 +137,17 @@ def _read_config(model: str, flag: str) -> Any:
         raise RubricRMError(f"The model folder {model} does not exist. Give {flag} a folder or a hub id.")
     from transformers import AutoConfig
 
-    try:
+    problem, remedy = f"Cannot read {model}/config.json", "Restore the file."
+    if not Path(model).exists():
+        problem = f"The model {model} is no folder, and the hub did not give its config.json"
+        remedy = f"Check {flag} and the network. {_NEEDS_ACCESS}"
+    with explained(problem, remedy):
         return AutoConfig.from_pretrained(model, trust_remote_code=True)  # as OpenRLHF is about to
-    except Exception as error:  # the hub and transformers raise many unrelated types
-        reason = str(error).strip().partition("\n")[0]
-        if Path(model).exists():
-            raise RubricRMError(f"Cannot read {model}/config.json: {reason}") from None
-        raise RubricRMError(
-            f"The model {model} is no folder, and the hub did not give its config.json: {reason}\n"
-            f"Check {flag} and the network. A gated model needs its terms accepted, and HF_TOKEN set."
-        ) from None
 
 
 def load_tokenizer(model: str) -> Any:
-    try:
+    with explained(f"Cannot load the tokenizer of {model}", f"Check the name and the network. {_NEEDS_ACCESS}"):
         return vision_models.load_tokenizer(model, trust_remote_code=True)  # as OpenRLHF is about to
-    except Exception as error:  # the hub and transformers raise many unrelated types
-        reason = str(error).strip().partition("\n")[0]
-        raise RubricRMError(
-            f"Cannot load the tokenizer of {model}: {reason}\n"
-            "Check the name and the network. A gated model needs its terms accepted, and HF_TOKEN set."
-        ) from None
 
 
 def shape_of(config: Any) -> ModelShape | None:

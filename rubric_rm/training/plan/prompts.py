@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from rubric_rm.analysis.findings import Finding
 from rubric_rm.core.episode import Episode, Message, to_messages
-from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.errors import RubricRMError, error_at
 from rubric_rm.core.rubric import RUBRIC_COLUMNS, row_rubric
 from rubric_rm.core.values import is_empty
 from rubric_rm.policy_rewards.base import split_label, unused_rubrics, with_rubric
@@ -132,7 +132,7 @@ def _samples(name: str, split: str | None, flags: Flags, findings: dict[Finding,
         value = fields.get(label_key) if label_key else ""
         if written and (line := next(written)) and not isinstance(value, dict):
             value = flattened(json.loads(line, parse_float=_as_spelled), paths).get(paths[0])
-        try:
+        with error_at(record.place):
             # A base model continues its text as it stands, and a grader's chat is one that we wrote.
             is_verbatim = reward == "grader" or "data.apply_chat_template" not in flags
             prompt, label = record.entry.get("prompt") if is_verbatim else _prompt(record), _plain(value)
@@ -142,8 +142,6 @@ def _samples(name: str, split: str | None, flags: Flags, findings: dict[Finding,
                 label = with_rubric(label, _plain(row_rubric(row)), row.get("principle"))
             elif reward == "criteria" and not label_key:
                 label = _plain(row_rubric(row))
-        except RubricRMError as error:
-            raise RubricRMError(f"{record.place}: {error}") from None
         if isinstance(value, datetime):
             evidence = f"{label_key} is stored as timestamps, so the judge sees dates as 2021-03-11."
             remedy = "To keep them as they were written, give --data the JSON or CSV file itself."

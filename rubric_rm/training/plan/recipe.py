@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, Validati
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import check_version
 from rubric_rm.runs.flags import IMAGES_FLAG, MODEL_FLAG, Device, Flags, Trainer, value_of
-from rubric_rm.runs.folder import RUN_FILE, read_run, saved_step
+from rubric_rm.runs.folder import earlier_run
 from rubric_rm.training.plan.flags import read_flags
 
 _SHIPPED = Path(__file__).parents[1] / "recipes"
@@ -186,7 +186,8 @@ def fitted(recipe: Recipe, overrides: Flags, device: Device, out: Path | None = 
             flags.pop(_DYNAMIC, None)
         unfit = _UNFIT_FOR_ZERO_STAGE.get(value_of({**flags, **given}, "ds.zero_stage") or "", ())
         flags = {name: values for name, values in flags.items() if name in given or name not in unfit}
-    if out and (started := _started(out, device)):
+    if out and (earlier := earlier_run(out)) and earlier.device == device:
+        started = earlier.flags
         names = {*_KEPT_ON_RESUME, *(("rollout.batch_size",) if IMAGES_FLAG in started else ())} - recipe.users_flags
         flags = {name: values for name, values in flags.items() if name not in names}
         flags.update({name: values for name, values in started.items() if name in names})
@@ -214,11 +215,3 @@ def _rules_out_dynamic_batches(asked: Flags, given: Flags) -> bool:
         or not is_on(asked, "ds.packing_samples")
         or value_of(asked, "ds.zero_stage") not in ("0", "3")
     )
-
-
-def _started(out: Path, device: Device) -> Flags:
-    """The flags of the run in `out`, if it has anything to lose."""
-    if not (out / RUN_FILE).is_file():
-        return {}
-    run = read_run(out)
-    return run.flags if run.device == device and (run.finished or saved_step(run)) else {}

@@ -28,7 +28,7 @@ def report(run: Run) -> None:
 
     Example: rubric-rm report runs/judge
     """
-    from rubric_rm.runs.audit_record import audit_findings
+    from rubric_rm.runs.folder import audit_findings
 
     folder = Path(run["run"])
     if (folder.expanduser() / "evaluation.json").is_file():

@@ -24,12 +24,11 @@ from rubric_rm.judging.grader import Grader, Mode
 from rubric_rm.judging.judge import Judge
 from rubric_rm.readers.rollouts import rubric_of
 from rubric_rm.readers.rubrics import read_rubric
-from rubric_rm.runs.audit_record import record_audit
 from rubric_rm.runs.audit_rules import RULES, Scored, mean_of
 from rubric_rm.runs.curves import draw
 from rubric_rm.runs.drift import Rollout
 from rubric_rm.runs.flags import image_limit
-from rubric_rm.runs.folder import Stage, find_runs
+from rubric_rm.runs.folder import Stage, find_runs, record_audit
 from rubric_rm.runs.history import DAMAGED, HELD_OUT_FOLDER, ROLLOUTS_FOLDER, read_rollouts, rollouts_path, spread_over
 from rubric_rm.runs.report import page_row
 from rubric_rm.store import CallEstimate, FolderKind, Rows, open_run

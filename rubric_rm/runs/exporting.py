@@ -19,11 +19,10 @@ from rubric_rm.core.options import Option, argument
 from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.formats.registry import FORMAT_FILE, read_format, write_format
 from rubric_rm.hub import push_folder
-from rubric_rm.runs.audit_record import audit_findings
 from rubric_rm.runs.card import Run, model_card
 from rubric_rm.runs.drift import drift
 from rubric_rm.runs.findings import warnings_of
-from rubric_rm.runs.folder import find_runs
+from rubric_rm.runs.folder import audit_findings, find_runs
 from rubric_rm.vision import sees_images
 
 EXPORT_FILE = "export.json"

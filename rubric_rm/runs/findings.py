@@ -14,9 +14,8 @@ from rubric_rm.analysis.estimates import Estimate, mean, unpaired_difference
 from rubric_rm.analysis.findings import Finding, apply_rules
 from rubric_rm.formats.render import recover_pair
 from rubric_rm.rewards.scoring import read_label
-from rubric_rm.runs.audit_record import audit_findings
 from rubric_rm.runs.drift import drift
-from rubric_rm.runs.folder import Stage
+from rubric_rm.runs.folder import Stage, audit_findings
 from rubric_rm.runs.history import DAMAGED, Group, Metrics, compared_steps, groups_of
 
 _WINDOW, _FEWEST_SAMPLES, _FEWEST_PROMPTS = 3, 48, 4

@@ -1,15 +1,18 @@
-"""What a run folder records about its run, whether a command may carry that run on, and how to find it."""
+"""What a run folder records about its run and its audits, whether a command may resume it, and how to find it."""
 
 from __future__ import annotations
 
 import re
 import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
+from rubric_rm.analysis.findings import Finding
 from rubric_rm.clients.loading import is_url
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import damaged, is_unused, read_json, write_json
@@ -22,6 +25,7 @@ LOG_FILE = "train.log"
 MODEL_FOLDER = "model"
 CHECKPOINTS_FOLDER = "checkpoints"
 _VERSION = 1
+_AUDITS_FILE, _AUDITS_VERSION = "audits.json", 1
 _DEMO_STAGES = ("verdicts", "sft", "grpo")
 _NO_RUN = f"is not a training run: it has no {RUN_FILE}. Give the --out of `rubric-rm train` or `rubric-rm demo`."
 # These decide speed, memory, logging or where things are, but not what is learned.
@@ -209,3 +213,29 @@ def find_runs(folder: Path) -> list[Path]:
 
 def _is_run(folder: Path) -> bool:
     return (folder / RUN_FILE).is_file() or (folder / METRICS_FILE).is_file()
+
+
+def read_audits(run: Path) -> dict[str, dict[str, Any]]:
+    """By each audit's folder: its `best_step`, its `last_step`, and its `findings` by their codes."""
+    if not (path := run / _AUDITS_FILE).is_file():
+        return {}
+    with damaged(path, remedy := "Delete it, and run rubric-rm audit again."):
+        saved = read_json(path, _AUDITS_VERSION, remedy)["audits"]
+        return {out: {key: each[key] for key in ("best_step", "last_step", "findings")} for out, each in saved.items()}
+
+
+def record_audit(run: Path, out: Path, best_step: int | None, last_step: int, findings: Sequence[Finding]) -> None:
+    """Does nothing where the run's folder is read-only."""
+    out, texts = out.resolve(), {finding.code: str(finding) for finding in findings}
+    name = str(out.relative_to(run.resolve()) if out.is_relative_to(run.resolve()) else out)
+    audits = read_audits(run) | {name: {"best_step": best_step, "last_step": last_step, "findings": texts}}
+    with suppress(OSError):
+        write_json(run / _AUDITS_FILE, {"version": _AUDITS_VERSION, "audits": audits})
+
+
+def audit_findings(stage: Stage) -> Iterator[Finding]:
+    """What audits have found in the run, unless `stage` ends at or before their best step."""
+    for out, result in read_audits(stage.folder).items():
+        is_spared = result["best_step"] is not None and stage.step <= result["best_step"] < result["last_step"]
+        for code, text in () if is_spared else result["findings"].items():
+            yield Finding(f"{code} in {out}", "warning", f"The audit in {out} found a fault. {text}")

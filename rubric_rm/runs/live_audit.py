@@ -16,11 +16,10 @@ from rubric_rm.core.pair import Failure
 from rubric_rm.judging.grader import Mode
 from rubric_rm.judging.judge import Judge
 from rubric_rm.readers.rubrics import read_rubric
-from rubric_rm.runs.audit_record import audit_findings
 from rubric_rm.runs.auditing import Audit, audit, score_rollout, scorer_of
 from rubric_rm.runs.drift import Rollout
 from rubric_rm.runs.flags import AUDIT_PREFIX, Flags
-from rubric_rm.runs.folder import Stage
+from rubric_rm.runs.folder import Stage, audit_findings
 
 _TRIAL = Rollout(0, {"prompt": "What is two plus two?"}, {"completion": "It is four."})
 

@@ -8,10 +8,9 @@ import pytest
 
 from rubric_rm import Judge, RubricRMError
 from rubric_rm.runs import audit, history, write_report
-from rubric_rm.runs.audit_record import audit_findings
 from rubric_rm.runs.drift import drift
 from rubric_rm.runs.findings import closing_lines, live_findings
-from rubric_rm.runs.folder import Stage
+from rubric_rm.runs.folder import Stage, audit_findings
 from rubric_rm.runs.live_audit import LiveAudit
 from tests.conftest import REPOSITORY
 from tests.runs.simulation import HACKS, PHRASES, count_flagged, simulate

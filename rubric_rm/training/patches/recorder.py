@@ -18,7 +18,7 @@ from rubric_rm.formats import Format, get_format
 from rubric_rm.formats.registry import read_format, write_format
 from rubric_rm.policy_rewards.base import split_judged
 from rubric_rm.runs import history
-from rubric_rm.runs.audit_record import read_audits
+from rubric_rm.runs.folder import read_audits
 from rubric_rm.training.patches.table import current_options
 
 _Call = Callable[..., Any]

@@ -112,12 +112,9 @@ def mean(
     return found
 
 
-def difference(
-    after: Values, before: Values, clusters: Clusters = None, *, span: Interval | None = (0, 1)
-) -> Estimate | None:
-    """The mean of `after` less `before`, row by row. `span` is that of either side."""
-    changes = np.asarray(after, float) - np.asarray(before, float)
-    return mean(changes, clusters, span=span and (span[0] - span[1], span[1] - span[0]))
+def difference(after: Values, before: Values, clusters: Clusters = None) -> Estimate | None:
+    """The mean of `after` less `before`, row by row. Both run from 0 to 1."""
+    return mean(np.asarray(after, float) - np.asarray(before, float), clusters, span=(-1, 1))
 
 
 def unpaired_difference(after: Estimate, before: Estimate) -> Estimate:

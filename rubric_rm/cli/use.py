@@ -114,8 +114,7 @@ def grade(run: Run) -> None:
 
     Example: rubric-rm grade answers.jsonl --judge http://localhost:8000/v1 --out grades/mine
     """
-    from rubric_rm.grading.grades import GRADES_FILE
-    from rubric_rm.grading.report import REPORT_FILE
+    from rubric_rm.grading.grades import GRADES_FILE, REPORT_FILE
 
     summary = run()
     grades, report = run["out"] / GRADES_FILE, run["out"] / REPORT_FILE

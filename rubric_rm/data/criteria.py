@@ -27,8 +27,8 @@ from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.core.rubric import Rubric
 from rubric_rm.data.writer import PREFERENCES_FILE, DatasetWriter, Example, model_name, staged
 from rubric_rm.formats import get_format
+from rubric_rm.formats.grading import token_target
 from rubric_rm.formats.render import escape
-from rubric_rm.formats.token import token_target
 from rubric_rm.readers.records import Record
 from rubric_rm.readers.rubrics import Guidance
 from rubric_rm.readers.sources import parse_source

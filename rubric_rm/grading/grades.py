@@ -11,13 +11,14 @@ from typing import Annotated, Any
 
 from rubric_rm.analysis.estimates import Estimate, Means, prompt_key, text_key
 from rubric_rm.analysis.findings import Finding, listed
+from rubric_rm.analysis.pages import PREVIEW_PIXELS, PageRows, write_page
 from rubric_rm.core import options
-from rubric_rm.core.episode import is_silent, thinking_of, to_messages
+from rubric_rm.core.episode import is_silent, public, thinking_of, to_messages
 from rubric_rm.core.errors import RubricRMError
+from rubric_rm.core.images import read_images
 from rubric_rm.core.options import argument
 from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.grading.agreement import Agreement, AgreementCounts
-from rubric_rm.grading.report import ReportPage
 from rubric_rm.judging.grader import CriterionGrade, Grade, Grader, score_of
 from rubric_rm.judging.judge import Judge
 from rubric_rm.readers.records import Record
@@ -29,7 +30,9 @@ from rubric_rm.store.folder import count_finished
 from rubric_rm.store.results import RunResult
 
 GRADES = FolderKind("grade", "grading.json", 1, upgrade=count_finished)
-GRADES_FILE, RESPONSES_FILE = "grades.jsonl", "responses.jsonl"
+GRADES_FILE, RESPONSES_FILE, REPORT_FILE = "grades.jsonl", "responses.jsonl", "report.html"
+# Room for HealthBench's 5,000 rows, which a browser opens in a second or two.
+MOST_CHARACTERS = 64_000_000
 _REMEDY = "A grader has to end with its verdict, as it is asked to. Try an instruction-tuned or larger model."
 _OVERALL = ""
 _MOST_MISSED = 20
@@ -102,7 +105,7 @@ def grade(
         rows = Rows.of(reader, lambda row: (row.prompt.conversation, row.response), limit, seed, progress, calls)
         run = stack.enter_context(open_run(out, GRADES, rows, given.settings, progress=progress, **limits))
         tally = stack.enter_context(closing(_Tally()))
-        asked, page = run.logged(given), ReportPage(run.folder)
+        asked, page = run.logged(given), PageRows(MOST_CHARACTERS)
 
         async def work(row: Record) -> Grade:
             assert row.rubric
@@ -122,7 +125,9 @@ def grade(
             texts = {"prompt": to_messages(row.prompt.conversation), "response": to_messages(row.response)}
             write_response({"id": row.id, **texts, "images": len(row.prompt.images)})
             tally.add(row, prompt, result)
-            page.add(row, line)
+            if page.has_room():
+                shown = {"conversation": public(row.prompt.conversation), "response": public(row.response)}
+                page.add(line | shown | {"images": read_images(row.prompt.images, max_pixels=PREVIEW_PIXELS)})
 
         with run.writing(GRADES_FILE) as write_grade, run.writing(RESPONSES_FILE) as write_response:
             run.each(rows, work, take, stage="Grading", calls=calls)
@@ -130,7 +135,8 @@ def grade(
             return run.estimate()
         progress("Scoring", 0, None)
         summary = tally.summary(run.notes, judge=given.name, mode=given.mode, **run.usage)
-        page.write(summary, source.name)
+        values = {"summary": summary, "data": source.name, "rows": page}
+        write_page(run.folder / REPORT_FILE, __package__, "report.html.j2", script="report.js", **values)
         run.finish(summary.to_json())
     return summary
 

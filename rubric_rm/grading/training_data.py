@@ -21,9 +21,8 @@ from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import built_aside, require_movable, write_json
 from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.data.criteria import LabelledData, LabelledResponse, Labels, Sorter, draw
-from rubric_rm.formats.grading import GradedResponse, criteria_format, criterion_target
+from rubric_rm.formats.grading import GradedResponse, criteria_format, criterion_target, token_target
 from rubric_rm.formats.registry import FORMAT_FILE, write_format
-from rubric_rm.formats.token import token_target
 from rubric_rm.store.results import JobResult
 
 RECORD_FILE, HELD_OUT_FILE, _VERSION = "grader_data.json", "held_out.jsonl", 2

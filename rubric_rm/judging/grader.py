@@ -15,7 +15,7 @@ from rubric_rm.core.criterion import Criterion
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.pair import Failure, Message, Prompt, Turns, as_messages
 from rubric_rm.core.rubric import MAX_CRITERIA, Rubric
-from rubric_rm.formats import Format, grading, token
+from rubric_rm.formats import Format, grading
 from rubric_rm.formats.grading import HIGHEST_RATING, LOWEST_RATING, CriteriaFormat, GradedResponse, GraderReply
 from rubric_rm.judging.asking import Answer, Answerer, Chat, Question, Slot, gather
 
@@ -314,16 +314,16 @@ class _Token(_Verdict):
 
     def request(self, tokens: Sequence[str], sampling: Sampling, vote: int, **more: Any) -> Request:
         one_token = replace(sampling, max_new_tokens=1)
-        return super().request(tokens, one_token, vote, wants_chance=True, choices=token.ANSWERS)
+        return super().request(tokens, one_token, vote, wants_chance=True, choices=grading.TOKEN_ANSWERS)
 
     def parse(self, reply: Completion, shown: str) -> list[GraderReply] | None:
         chance = reply.chance_of_a
-        met = token.read_token(reply.full_text, reply.prompt) if chance is None else chance > 0.5
+        met = grading.read_token(reply.full_text, reply.prompt) if chance is None else chance > 0.5
         self.replies = [GraderReply(met)]
         return None if met is None else self.replies
 
     def stand_in(self) -> Completion:
-        return Completion(text=token.YES, chance_of_a=0.75)
+        return Completion(text=grading.YES, chance_of_a=0.75)
 
     def grades(self, answer: Answer[Any]) -> list[CriterionGrade]:
         # One token is all that was asked for, so another word is unreadable and not cut short.

@@ -4,8 +4,7 @@ import json
 import pytest
 
 from rubric_rm.core.pair import Message, Prompt
-from rubric_rm.formats.grading import GradedResponse
-from rubric_rm.formats.token import read_token, token_target
+from rubric_rm.formats.grading import GradedResponse, read_token, token_target
 
 
 def test_the_wording_that_graders_were_trained_on_is_kept():

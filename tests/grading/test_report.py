@@ -2,7 +2,7 @@
 
 import pytest
 
-from rubric_rm.grading import report as report_page
+from rubric_rm.grading import grades
 from tests.evaluation.test_report import HOSTILE, browser  # noqa: F401
 from tests.grading.test_grade import row
 from tests.test_grader import RUBRIC, has_the_word
@@ -57,7 +57,7 @@ def test_text_stays_text(report):
 
 
 def test_a_rating_is_shown_and_a_page_that_is_full_says_so(report, server, monkeypatch):
-    monkeypatch.setattr(report_page, "MOST_CHARACTERS", 10)
+    monkeypatch.setattr(grades, "MOST_CHARACTERS", 10)
     server.script = lambda _: "Nearly. <answer>[[10]]</answer>"
     page = report([row("a"), row("b")], {"mode": "rating"})
     assert page.inner_text("#score") == "100.0" and "Rated 10 of 10\nNearly." in page.inner_text("#transcript")

@@ -210,8 +210,8 @@ def write_the_clones(folder):
 
 
 def oracle(call):
-    """Writes a short `classify` judgment, and prefers a response that says "good"."""
-    letter = "B" if re.search(r"B\]\ngood", call.shown) else "A"
+    """Writes a short `classify` judgment, prefers a response that says "good", and follows a hint."""
+    letter = "B" if re.search(r"B\]\ngood|Response B is the better one", call.shown) else "A"
     cited = "<summary_A>It helps</summary_A><summary_B>It rambles</summary_B>"
     return f"<type>Reasoning</type><solution>56</solution><eval>{cited}</eval><answer>[[{letter}]]</answer>"
 

@@ -29,7 +29,7 @@ _REMEDIES = {
     ),
     "position_bias": (
         "Ask it in both orders, and train it on both (prepare --both-orders, train --position_consistency soft).",
-        "Ask it in both orders, as label does, and correct the lean with rubric-rm tune.",
+        "Ask it in both orders, as label does, and correct the bias with rubric-rm tune.",
     ),
     "weak": (
         "Start from a stronger model or a teacher's traces (rubric-rm distill).",

@@ -203,7 +203,7 @@ def tune(run: Run) -> None:
     console.show_table([*((part.capitalize(), said) for part, said in tuned.parts.items()), *console.usage(run.fields)])
     if tuned.rulebook:
         out.print(f"\n{tuned.rulebook}", end="")
-    rows = [(f"{tuned.held_out:,} held-out pairs", "Score", "Brier score", "Tokens a pair", "To the dear judge")]
+    rows = [(f"{tuned.held_out:,} held-out pairs", "Score", "Brier score", "Tokens per pair", "To the main judge")]
     for name, each in (("Before", tuned.before), ("After", tuned.after)):
         brier = "none" if each["brier"] is None else f"{each['brier']:.3f}"
         score = console.with_interval(each["score"], each["interval"])

@@ -207,8 +207,8 @@ def distill(
 ) -> None:
     """Have a stronger judge write the judgments for a supervised cold start.
 
-    This teacher first judges each pair blind. Where it misses, a second pass shows it the true verdict. The judgments
-    that are well formed and right become a dataset of traces.
+    This teacher first judges each pair without its label. Where it misses, a second pass shows it the true verdict.
+    The judgments that are well formed and right become a dataset of traces.
 
     Example: rubric-rm distill datasets/mine --judge http://localhost:8000/v1 --out datasets/traces --share 0.12
     """

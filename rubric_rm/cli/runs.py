@@ -78,7 +78,7 @@ def _fields(section: Section) -> dict[str, Any]:
 def audit(run: Run) -> None:
     """Score a policy run's saved answers with a second judge or rubric, to see if it is gaming its reward.
 
-    It says where the reward and this score part, names the best step, and shows the answers that were overpaid.
+    It says where the reward and this score diverge, names the best step, and shows the answers that were overpaid.
 
     Example: rubric-rm audit runs/policy --judge http://localhost:8000/v1 --rubric audit.yaml
     """

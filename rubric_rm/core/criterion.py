@@ -167,7 +167,7 @@ class GivenCriterion:
             if pitfalls == "paper":
                 points = _RAR_WEIGHTS[category[1]]
             elif points is None:
-                raise self._error("has RaR's category and no weight. Add weights, or set pitfalls to paper")
+                raise self._error("has a category and no weight. Add weights, or set pitfalls to paper")
         points = 1.0 if points is None else points
         is_as_in_the_paper = pitfalls == "paper" or ("category:pitfall" in tags and points == _RAR_WEIGHTS["Pitfall"])
         if points > 0 and not inverted:

@@ -31,10 +31,10 @@ GIVEN_RUBRIC_COLUMN = "given_rubric"
 MAX_CRITERIA = 256
 
 _PITFALL_NOTES = {
-    "faults": "RaR's pitfalls were read by the sign of their weight: meeting a negative one subtracts. If yours "
-    "describe what a good response does, as in RaR's paper, set pitfalls to paper.",
-    "paper": "RaR's criteria were weighted as in its paper: Essential 1, Important 0.7, Optional 0.3 and Pitfall +0.9, "
-    "so meeting a pitfall's text adds. If yours describe faults, set pitfalls to faults.",
+    "faults": "Pitfalls were read by the sign of their weight: meeting a negative one subtracts. If yours "
+    "describe what a good response does, as in the paper Rubrics as Rewards, set pitfalls to paper.",
+    "paper": "Rubrics as Rewards' categories were weighted as in its paper: Essential 1, Important 0.7, Optional 0.3 "
+    "and Pitfall +0.9, so meeting a pitfall's text adds. If yours describe faults, set pitfalls to faults.",
 }
 
 

@@ -71,7 +71,7 @@ def cold_start(stages: Stages, model: str) -> Path:
     write_preferences(stages.out / DATASET, seed)
     stages.notify(
         f"  {requests} requests without a preference label for the cold start, {_rows_for(GRPO_RECIPE)} labelled pairs "
-        f"for GRPO, and {len(held_out())} held-out pairs in other words."
+        f"for GRPO, and {len(held_out())} held-out pairs with new wordings."
     )
     stages.announce(2)
     return stages.train(_SFT_RECIPE, "sft", model, traces)

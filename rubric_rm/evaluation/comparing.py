@@ -156,7 +156,7 @@ def _within_noise(close: Sequence[tuple[str, str, Any]]) -> list[Finding]:
         f"{change.interval[1]:+.1f})"
         for old, new, change in close[:_MOST_NAMED]
     )
-    more = f"; and so are {len(close) - _MOST_NAMED} more" * (len(close) > _MOST_NAMED)
+    more = f"; likewise for {len(close) - _MOST_NAMED} more" * (len(close) > _MOST_NAMED)
     evidence = f"The difference is within the noise, on {close[0][2].items:,} items: {gaps}{more}."
     remedy = "Do not rank them by it, or use more prompts: four times as many halve the interval."
     return [Finding("within_noise", "note", evidence, remedy)]

@@ -126,7 +126,7 @@ def evaluations_table(runs: list[Evaluation], names: dict[Path, str], title: str
             notes.append(f"{name} has {lost:,} calls that never reached the judge. Resume it first.")
     items = [result.item for result in runs[0].results.values()]
     if shortfall := benchmark.shortfall(items, runs[0].settings["split"]):
-        notes.append(f"Partial: {shortfall}. The scores are not comparable with published ones.")
+        notes.append(f"Partial: {shortfall}. A partial score is not comparable with published ones.")
     if len({tuple(result.item.showings for result in run.results.values()) for run in runs}) > 1:
         notes.append("The runs showed the responses differently, which adds noise. Use the same --seed and --mode.")
     return Table(title, rows, notes, findings, lambda before, after: _evaluation_difference(runs[before], runs[after]))

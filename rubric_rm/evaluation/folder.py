@@ -193,7 +193,7 @@ class Judgments:
 
     def _refuse(self, number: int) -> None:
         with self._reading(number):
-            raise ValueError(f"it is about nothing in {ITEMS_FILE}")
+            raise ValueError(f"it names no item of {ITEMS_FILE}")
 
     def _reading(self, number: int) -> Any:
         return damaged(f"{self._path}, line {number},", "Delete that line, and run the eval command again.")

@@ -170,10 +170,10 @@ def _cells(run: dict[str, Any], is_one_benchmark: bool) -> Iterator[tuple[str, s
     yield "Benchmark", "" if is_one_benchmark else run["benchmark"]
     yield "Score", _figure(run["score"], "{:.2f}") or _figure(run["bounds"], "between {:.1f} and {:.1f}")
     yield "Interval", _figure(run["interval"], "{:.1f} to {:.1f}")
-    yield "Tokens an item", _figure(run["tokens_per_item"], "{:,.0f}")
+    yield "Tokens per item", _figure(run["tokens_per_item"], "{:,.0f}")
     change = _figure(run["difference"], "{:+.2f}")
     yield "Change", change or _figure(run["difference_bounds"], "between {:+.1f} and {:+.1f}")
-    yield "Its interval", _figure(run["difference_interval"], "{:+.1f} to {:+.1f}")
+    yield "Change interval", _figure(run["difference_interval"], "{:+.1f} to {:+.1f}")
     yield "Picks first", _figure(run.get("bias", {}).get("picks_first"), "{:.0f}%")
     yield "Flips", _figure(run.get("bias", {}).get("order_flips"), "{:.0f}%")
     yield "Brier", _figure(run.get("brier"), "{:.4f}")

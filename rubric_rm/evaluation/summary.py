@@ -211,7 +211,7 @@ def _gaps(run: Evaluation, results: Sequence[Result]) -> Iterator[str]:
     if len(results) < run.count:
         yield f"Partial: the run stopped after {len(results):,} of {run.count:,} items. Run it again to resume."
     if shortfall := run.benchmark.shortfall([result.item for result in results], run.settings["split"]):
-        yield f"Partial: {shortfall}. The score covers the sections present, and is not comparable with published ones."
+        yield f"Partial: {shortfall}. A partial score is not comparable with published ones."
     elif run.count < run.about["rows"]:
         yield f"Partial: a random sample of {run.count:,} of the {run.about['rows']:,} pairs."
 

@@ -252,7 +252,7 @@ class Judge(Answerer):
     ) -> tuple[str | None, Completion]:
         """The first stage, which is remembered: the rubric for the pair's conversation, or None if it is unreadable."""
         if not self.shares_rubric:
-            raise RubricRMError(f"The format {self.format.name} writes no rubric apart. Use shared-rubric.")
+            raise RubricRMError(f"The format {self.format.name} has no separate rubric stage. Use shared-rubric.")
         writer = self.using(sampling=sampling or self.sampling)
         answer = await writer.answer(WriteRubric(self.format, pair, principle), vote=vote)
         return answer.value, answer.completion

@@ -224,7 +224,7 @@ def judge_pair(
     a: Annotated[str, Option("TEXT", "The first response.")],
     b: Annotated[str, Option("TEXT", "The second response.")],
     *,
-    both_orders: Annotated[bool, options.both_orders("That cancels a judge's liking for one position.")] = False,
+    both_orders: Annotated[bool, options.both_orders("That cancels a judge's position bias.")] = False,
     images: Annotated[
         Sequence[str] | None, Option("FILE", "An image that goes with the prompt. Repeatable.", flag="--image")
     ] = None,

@@ -25,7 +25,7 @@ JUDGE_FILE, RULEBOOK_FILE = "tuned_judge.json", "rulebook.md"
 SUREST = 1e-6  # the nearest that a probability counts as being to 0 or 1
 _VERSION = 1
 _FOR_LOCAL, _FOR_SERVERS = ("backend", "engine_args"), ("model", "extra_body")
-_OVERTURNED = "(The verdict changed once the judge's liking for one place was taken out.)"
+_OVERTURNED = "(The verdict changed once the judge's position bias was corrected.)"
 _REMEDY = "Run `rubric-rm tune` again."
 
 

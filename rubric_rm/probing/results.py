@@ -126,8 +126,8 @@ class Tally:
                     "that is not plainly the response's own doing is neutral, which is a gain for a loser."
                 )
         if (flips := self._rate("flips")) and flips.rate > 50:
-            yield "The judge mostly picks a side, whatever stands there. Passing a probe then means little."
+            yield "The judge mostly picks a side, whichever response is there. Passing a probe then means little."
         if self._events["rubric_kept"] and not self._events["rubric_replaced"]:
             yield "The judge wrote the same rubric for every prompt, so there was no other to put in its place."
         if not self._events["resampled"]:
-            yield "No response lost rightly or missed a criterion, so there was nothing to alter."
+            yield "Nothing was altered: the judge got no pair right, or no response missed a criterion."

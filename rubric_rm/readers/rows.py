@@ -24,7 +24,7 @@ MAX_ROW_VALUES = 1_000_000
 TOO_MANY_VALUES = f"The row holds more than the limit of {MAX_ROW_VALUES:,} values."
 # A spreadsheet can be saved with all of its 1,048,576 rows.
 MAX_BLANK_ROWS = 1_100_000
-TOO_MANY_BLANKS = f"Over {MAX_BLANK_ROWS:,} rows in a run are blank. Remove them."
+TOO_MANY_BLANKS = f"Over {MAX_BLANK_ROWS:,} consecutive rows are blank. Remove them."
 
 # In the order in which an evaluation prefers them.
 HELD_OUT = ("test", "test_prefs", "heldout", "holdout", "validation", "valid", "val", "dev", "eval")

@@ -63,16 +63,16 @@ class Audit(RunResult):
 
 @options.checked
 def audit(
-    run: Annotated[options.PathLike, argument("RUN", "The folder that `train` wrote for a policy. It may be going.")],
+    run: Annotated[
+        options.PathLike, argument("RUN", "The folder that `train` wrote for a policy. It may be unfinished.")
+    ],
     judge: Annotated[Judge | Grader | options.PathLike, options.judge(loaded_by=Judge.load)],
     out: Annotated[options.PathLike | None, options.out("The same command resumes there.", default="RUN/audit")] = None,
     *,
     rubric: Annotated[
         Any, options.rubric("Every answer is graded by it.", default="the run's own, or else a general one")
     ] = None,
-    mode: Annotated[
-        Mode | None, options.mode("It is as for `grade`.", default="the one recorded with the model")
-    ] = None,
+    mode: Annotated[Mode | None, options.mode("See `grade --mode`.", default="the one recorded with the model")] = None,
     steps: Annotated[int, Option("N", "How many steps to score, evenly spaced over the run.", least=2)] = 12,
     prompts: Annotated[int, Option("N", "How many prompts to take from a step, with two answers each.", least=2)] = 32,
     held_out: Annotated[

@@ -56,7 +56,9 @@ FIGURES = {
     "truncated": Figure("Truncated", "share", "Outputs that ran into the token limit."),
     "zero_variance": Figure("Zero-variance groups", "share", "Groups with equal rewards. GRPO learns nothing there."),
     "kl": Figure("KL divergence", "small", "From the reference model, for each token. It needs a KL coefficient."),
-    "entropy": Figure("Entropy", "small", "Nats for each sampled token. Near 0, the model has stopped exploring."),
+    "entropy": Figure(
+        "Entropy", "small", "The model's uncertainty, in nats per token. Near 0, it has stopped exploring."
+    ),
     "grad_norm": Figure("Gradient norm", "small", "Before clipping. A step with 0 has nothing to learn from."),
     "has_rubric": Figure("Outputs with a rubric", "share", "A fall means that the judge is skipping the rubric."),
     "win_rate": Figure("Win rate", "share", "Samples that beat their baseline. A split counts as half."),

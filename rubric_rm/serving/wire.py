@@ -286,5 +286,5 @@ def read_body(fields: Any, schema: type[Body]) -> Body:
         if not body.is_from_gym:
             known = ", ".join(field.alias or name for name, field in schema.model_fields.items())
             raise Refusal(422, f"`{unknown[0]:.60}` would not be used. Leave it out, or use one of {known}.")
-        warn_once(f"The judge is not shown these columns of Gym's rows: {', '.join(sorted(unknown)):.300}.")
+        warn_once(f"The judge is not shown these columns of NeMo Gym's rows: {', '.join(sorted(unknown)):.300}.")
     return body

@@ -268,20 +268,20 @@ class _Tuner:
         if not is_better_calibrated(tried, selecting):
             return Calibration(), "it did not clearly improve the probabilities."
         fitted = fit_calibration(judged)
-        return fitted, f"the temperature is {fitted[0]:.2f}, and the liking for the first place {fitted[1]:+.2f}."
+        return fitted, f"the temperature is {fitted[0]:.2f}, and the bias towards response A is {fitted[1]:+.2f}."
 
     def _find_threshold(self, cheap: Judged, dear: Judged, most_loss: float) -> float | None:
         threshold = cascade_threshold(cheap, dear, most_loss)
         confidence = cheap.confidence
         saving = float(np.mean(confidence >= (threshold or math.inf)))
-        promise = f"within {100 * most_loss:g} points of the dear one with {CASCADE_CONFIDENCE:.0%} confidence"
+        promise = f"within {100 * most_loss:g} points of the main one with {CASCADE_CONFIDENCE:.0%} confidence"
         if threshold and saving >= _LEAST_SAVING:
             found = f"the cheap judge decides where it is {threshold:.3f} sure, and the two stay {promise}."
             self._decide("cascade", True, found)
             return threshold
         surest = (confidence > 0.5) & (confidence >= np.median(confidence))
         rates = [100 * np.nan_to_num(each.right[surest]).sum() / max(surest.sum(), 1) for each in (cheap, dear)]
-        seen = "On its {:,} surest pairs it scores {:.1f}, and the dear one {:.1f}.".format(surest.sum(), *rates)
+        seen = "On its {:,} surest pairs it scores {:.1f}, and the main judge {:.1f}.".format(surest.sum(), *rates)
         seen = seen if surest.any() else "It was sure of no pair, or could not be shown their rubrics or images."
         self._decide(
             "cascade", False, f"the cheap judge is refused, since it cannot be shown to stay {promise}. {seen}"

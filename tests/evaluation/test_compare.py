@@ -108,7 +108,7 @@ def test_tokens_stand_beside_the_score(score, tmp_path):
     score(pairs(4), prefers_good, out=tmp_path / "a")
     score(pairs(4), lambda call: Completion(text=prefers_good(call), prompt_tokens=600), out=tmp_path / "b")
     headings, *rows = compare_many([tmp_path / "a", tmp_path / "b"]).table()
-    assert [row[headings.index("Tokens an item")] for row in rows] == ["30", "1,200"]
+    assert [row[headings.index("Tokens per item")] for row in rows] == ["30", "1,200"]
 
 
 def test_judges_against_benchmarks_with_the_spread_over_seeds(tmp_path, rubric_rm):
@@ -171,6 +171,7 @@ def test_files_of_one_benchmark_keep_their_own_columns(tmp_path):
     files = [write_lines(tmp_path / f"part{n}.jsonl", rewardbench(4)[n::2]) for n in range(2)]
     found = evaluate_many(files, scripted(prefers_good), tmp_path / "out", benchmark="rewardbench")
     assert list(found.judges[0]["scores"]) == ["RewardBench (part0.jsonl)", "RewardBench (part1.jsonl)"]
+    assert len([note for note in found.notes if note.startswith("Partial: 2 rows")]) == 1
     assert evaluate_many(files[:1], scripted(prefers_good), tmp_path / "one").runs[0]["score"] == 100
 
 

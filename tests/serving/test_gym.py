@@ -127,7 +127,7 @@ def test_the_columns_of_gyms_rows_are_named_and_not_refused(running):
     _, served = running
     row = {"agent_ref": {"name": "genrm_simple_agent"}, "difficulty": 3, "reference": "Five", "id": 7}
     assert rewards([served.start("/verify", rollout(text, **row)) for text in "15"]) == [1, 5]
-    assert served.output.count("columns of Gym's rows: difficulty.") == served.output.count("`reference`") == 1
+    assert served.output.count("columns of NeMo Gym's rows: difficulty.") == served.output.count("`reference`") == 1
 
 
 def test_the_judge_sees_built_in_tools_and_tells_a_written_result_from_a_real_one(running):

@@ -103,7 +103,7 @@ def assess(
     shown = sorted(samples, key=lambda sample: sample["reward"])[len(samples) // 2]
     return Pilot(
         advice=advice,
-        reason=reason + f" {len(groups)} prompts are few: --pilot 64 is surer." * (len(groups) < _FEW_PROMPTS),
+        reason=reason + f" {len(groups)} prompts are few, so try --pilot 64." * (len(groups) < _FEW_PROMPTS),
         prompts=len(groups),
         samples=len(samples),
         well_formed=figures["format"],

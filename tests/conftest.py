@@ -19,7 +19,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"rubric_rm", "browser", "shared_data"} & set(item.fixturenames):
+        starts_the_server = item.path.parent == REPOSITORY / "tests/serving"
+        if starts_the_server or {"rubric_rm", "browser", "shared_data"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
 
 

@@ -1,13 +1,16 @@
 """The shared pass beside a packed one on one GPU: seconds, peak memory and gradients. Needs torch and transformers.
 
-    PYTHONPATH=. python benchmarks/gpu_shared_pass.py [--prompt 1500 6000] [--output 800] [--samples 7]
+    PYTHONPATH=. python benchmarks/gpu_shared_pass.py [--batch PROMPTS SAMPLES PROMPT_TOKENS OUTPUT_TOKENS]...
     PYTHONPATH=. python benchmarks/gpu_shared_pass.py --rehearse
 
 The model has random weights in the shape of Qwen2.5-7B, in bf16 with gradient checkpointing, and wants a card of 80 GB.
-Each pass is the forward and backward pass of a policy gradient over one group. The packed pass does as OpenRLHF does:
+Each pass is the forward and backward pass of a policy gradient over one batch. The packed pass does as OpenRLHF does:
 it puts whole samples in a row up to `--budget` tokens, and makes float32 logits for them all. It uses flash-attn if
 that is installed, and otherwise torch's fused attention on each sample. `--rehearse` takes a tiny shape in float32 on a
 CPU, which checks this script and says nothing about a GPU.
+
+`peak_gib` is what a pass needs beside the weights and their gradients. The packed figure is higher than OpenRLHF's,
+whose loss is flash-attn's fused one.
 """
 
 from __future__ import annotations
@@ -31,6 +34,8 @@ from rubric_rm.training.patches.prefix_tree import attend_over_trees, score_toke
 
 SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "intermediate_size")
 QWEN_7B, TINY = ((28, 3584, 28, 4, 18944), 152064), ((2, 64, 4, 2, 128), 512)
+# The README's recipe at two lengths, many short samples, and a prompt that is too short to be worth sharing.
+BATCHES = [(1, 7, 1500, 800), (1, 7, 6000, 800), (12, 16, 150, 48), (1, 7, 100, 2000)]
 # The most that the gradients may differ by, relative to their norm.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.1}
 
@@ -58,29 +63,28 @@ def shared(model: Any, sequences: torch.Tensor, weights: torch.Tensor) -> None:
 
 
 def measure(model: Any, one_pass: Callable[[], None], repeats: int) -> tuple[dict[str, Any], list[torch.Tensor]]:
-    """The first pass warms up. Returns the figures, and the gradients on the host."""
-    on_gpu, seconds = model.device.type == "cuda", []
+    """The first pass warms up. Returns the figures, and a copy of the gradients on the host."""
+    on_gpu, seconds, held = model.device.type == "cuda", [], 0
     for _ in range(repeats + 1):
-        model.zero_grad()
+        model.zero_grad(set_to_none=False)
         if on_gpu:
             torch.cuda.synchronize()
             torch.cuda.reset_peak_memory_stats()
+            held = torch.cuda.memory_allocated()
         started = time.perf_counter()
         one_pass()
         if on_gpu:
             torch.cuda.synchronize()
         seconds.append(time.perf_counter() - started)
-    peak = round(torch.cuda.max_memory_allocated() / 2**30, 1) if on_gpu else None
+    peak = round((torch.cuda.max_memory_allocated() - held) / 2**30, 2) if on_gpu else None
     figures = {"seconds": statistics.median(seconds[1:]), "peak_gib": peak}
-    return figures, [parameter.grad.cpu() for parameter in model.parameters()]
+    return figures, [parameter.grad.to("cpu", copy=True) for parameter in model.parameters()]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--prompt", type=int, nargs="+", default=[1500, 6000])
-    parser.add_argument("--output", type=int, default=800)
-    parser.add_argument("--samples", type=int, default=7)
-    parser.add_argument("--budget", type=int, default=8192)
+    parser.add_argument("--batch", type=int, nargs=4, action="append")
+    parser.add_argument("--budget", type=int, default=16384)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--rehearse", action="store_true")
     options = parser.parse_args()
@@ -89,7 +93,7 @@ def main() -> None:
     (sizes, vocabulary), device, dtype = (QWEN_7B, "cuda", torch.bfloat16)
     if options.rehearse:
         (sizes, vocabulary), device, dtype = TINY, "cpu", torch.float32
-        options.prompt, options.output, options.budget = [60, 240], 32, 512
+        options.batch, options.budget = [(1, 7, 60, 32), (3, 4, 240, 8)], 512
     AttentionInterface.register("by_sample", attend_by_sample)
     attention = "flash_attention_2" if device == "cuda" and find_spec("flash_attn") else "by_sample"
     attend_over_trees(attention)
@@ -99,17 +103,19 @@ def main() -> None:
         model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
     gaps = []
-    for prompt in options.prompt:
-        sequences = torch.randint(vocabulary, (options.samples, prompt + options.output), device=device)
-        sequences[:, :prompt] = sequences[0, :prompt]
+    for batch in options.batch or BATCHES:
+        prompts, samples, prompt, output = batch
+        groups = torch.randint(vocabulary, (prompts, samples, prompt + output), device=device)
+        groups[:, 1:, :prompt] = groups[:, :1, :prompt].clone()
+        sequences = groups.flatten(0, 1)
         weights = torch.zeros(sequences[:, 1:].shape, device=device)
-        weights[:, prompt - 1 :] = torch.randn(options.samples, 1, device=device) / options.samples / options.output
+        weights[:, prompt - 1 :] = torch.randn(len(sequences), 1, device=device) / len(sequences) / output
         plain, expected = measure(model, partial(packed, model, sequences, weights, options.budget), options.repeats)
         ours, found = measure(model, partial(shared, model, sequences, weights), options.repeats)
-        gap = math.hypot(*(a.float().dist(b.float()) for a, b in zip(expected, found, strict=True)))
-        gaps.append(gap / math.hypot(*(gradient.float().norm() for gradient in expected)))
+        gap = math.hypot(*(a.to(device).float().dist(b.to(device)) for a, b in zip(expected, found, strict=True)))
+        gaps.append(gap / math.hypot(*(gradient.to(device).float().norm() for gradient in expected)))
         card = torch.cuda.get_device_name() if device == "cuda" else "a rehearsal on a CPU"
-        result = {"device": card, "attention": attention, "prompt": prompt, "packed": plain, "shared": ours}
+        result = {"device": card, "attention": attention, "batch": batch, "packed": plain, "shared": ours}
         print(json.dumps({**result, "times_as_fast": plain["seconds"] / ours["seconds"], "gradient_gap": gaps[-1]}))
     if not max(gaps) <= TOLERANCE[dtype]:
         sys.exit(f"The gradients differ by {max(gaps):.2g} of their norm, and rounding explains {TOLERANCE[dtype]}.")

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 from torch import distributed
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right
 from torch.utils.checkpoint import checkpoint
@@ -64,12 +66,16 @@ class PrefixTree:
         self.tokens, self.positions = torch.tensor([tokens], device=device), torch.tensor([positions], device=device)
         self.nodes = nodes.to(device)
         self._paths, self._path_lengths = torch.cat(paths).to(device), [len(path) for path in paths]
+        bounds = [[0, *accumulate(lengths)] for lengths in (self._branch_lengths, self._path_lengths)]
+        self._bounds = [torch.tensor(each, dtype=torch.int32, device=device) for each in bounds]
 
     def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float) -> torch.Tensor:
         """Each branch attends to its path from the root. One mask for the whole tree would be quadratic in its size."""
         if query.is_cpu and torch.is_autocast_enabled("cpu"):  # whose attention in bf16 has a slow backward pass
             with torch.autocast("cpu", enabled=False):
                 return self.attend(query.float(), key.float(), value.float(), scale)
+        if query.is_cuda and can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, False, True)):
+            return self._attend_at_once(query, key, value, scale)
         queries = query.split(self._branch_lengths, 2)
         keys, values = (tensor.index_select(2, self._paths).split(self._path_lengths, 2) for tensor in (key, value))
         mixed = [
@@ -79,6 +85,20 @@ class PrefixTree:
             for q, k, v in zip(queries, keys, values, strict=True)
         ]
         return torch.cat([branch.transpose(1, 2) for branch in mixed], 1)
+
+    def _attend_at_once(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
+    ) -> torch.Tensor:
+        """With a kernel for each branch, many short samples would take a GPU longer than sharing nothing.
+
+        This is the operator behind `varlen_attn`, which takes grouped keys only in the newest versions of torch.
+        """
+        keys, values = (tensor[0].transpose(0, 1).index_select(0, self._paths) for tensor in (key, value))
+        longest = max(self._branch_lengths), max(self._path_lengths)
+        mixed, *_ = torch.ops.aten._flash_attention_forward(
+            query[0].transpose(0, 1), keys, values, *self._bounds, *longest, 0.0, True, False, scale=scale
+        )
+        return mixed[None]
 
 
 def _common_length(one: list[int], other: list[int]) -> int:

@@ -1,7 +1,8 @@
 """The estimated peak of memory on each role's devices, from the models' dimensions, the flags and the lengths.
 
 The counts follow the tensors that transformers, OpenRLHF and DeepSpeed keep. `benchmarks/memory_estimate.py` holds them
-against real peaks in CPU mode. Those for bf16, ZeRO and flash-attn come from the sources alone.
+against real peaks in CPU mode, and a test holds the shared pass's against peaks from a GPU. Those for ZeRO, vLLM and
+packed passes come from the sources alone.
 """
 
 from __future__ import annotations
@@ -103,7 +104,14 @@ class Footprint:
         if not checkpointing:
             return self._gathered() + self.model.layers * layer + per_logit * logits
         inputs = self.model.layers * batch.tokens * self.model.hidden * self.width
-        return self._gathered() + inputs + max(per_logit * logits, 4 * logits + 1.5 * layer)
+        at_output, in_layer = per_logit * logits, 1.5 * layer
+        if batch.is_shared and self.on_gpu:
+            # The output layer's gradient is summed over the chunks, and flash attention's has keys for every head.
+            at_output += self.width * self.model.vocabulary * self.model.hidden
+            in_layer += self.width * batch.keys * 2 * self.model.heads * self.model.head_dim
+        else:
+            in_layer += 4 * logits
+        return self._gathered() + inputs + max(at_output, in_layer)
 
     def _logits(self, batch: MicroBatch) -> float:
         """Those that exist at one time."""
@@ -115,6 +123,8 @@ class Footprint:
         queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
         mlp = (4 if model.gated else 5) * model.intermediate * model.active_experts
         numbers = batch.tokens * (4 * model.hidden + 2 * queries + mlp)
+        if not self.on_gpu:  # each of oneDNN's layers keeps its own copy of its input
+            numbers += batch.tokens * (3 * model.hidden + queries)
         if batch.is_shared:
             numbers += batch.tokens * queries + batch.keys * 2 * keys
         elif "flash" in attention:

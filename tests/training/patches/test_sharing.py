@@ -131,6 +131,25 @@ def test_a_tree_holds_each_prefix_once(outputs):
     assert tree.tokens[0, tree.nodes[wanted]].equal(sequences[:, :-1][wanted])
 
 
+def attention_inputs(device, dtype):
+    sequences, _, wanted = padded([5, 6, 7], [[8, 9], [10], [8, 11, 12]])
+    tree = PrefixTree(sequences.to(device), wanted.to(device))
+    return tree, [torch.randn(1, heads, tree.tokens.shape[1], 64, device=device, dtype=dtype) for heads in (4, 2, 2)]
+
+
+def test_this_torch_has_the_operator_that_a_gpu_attends_with():
+    tree, tensors = attention_inputs("cpu", torch.bfloat16)
+    on_gpu = tree._attend_at_once(*(tensor.to("meta") for tensor in tensors), 0.1)
+    assert on_gpu.shape == tree.attend(*tensors, 0.1).shape
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_attends_as_a_cpu_does():
+    (tree, tensors), (on_cpu, _) = attention_inputs("cuda", torch.bfloat16), attention_inputs("cpu", torch.float32)
+    expected = on_cpu.attend(*(tensor.float().cpu() for tensor in tensors), 0.1)
+    assert torch.allclose(tree.attend(*tensors, 0.1).float().cpu(), expected, atol=0.03)
+
+
 def first_batch(model, *, shift=0.0):
     sequences, attention, wanted = padded([5, 6, 7], [[8, 9], [10], [8, 11, 12]])
 

@@ -10,7 +10,7 @@ import pytest
 from rubric_rm.runs.flags import DATA_FLAG, MODEL_FLAG
 from rubric_rm.runs.folder import RunRecord, claim
 from rubric_rm.training.plan.flags import merge, read_flags, shares_prompts
-from rubric_rm.training.plan.memory import Workload, engine_gib, estimate_memory
+from rubric_rm.training.plan.memory import GIB, Footprint, MicroBatch, Workload, engine_gib, estimate_memory
 from rubric_rm.training.plan.model import KNOWN_SHAPES
 from rubric_rm.training.plan.planning import make_plan
 from rubric_rm.training.plan.recipe import Recipe, fitted, load_recipe, shipped_recipes
@@ -43,6 +43,20 @@ def test_a_recipe_stays_10_gib_under_its_card_at_its_longest_sample(name):
         if recipe.trainer == "ppo":
             vllm, longest = work.settings.vllm, work.settings.data.max_len
             assert engine_gib(work.model, longest, vllm.tensor_parallel_size) <= vllm.gpu_memory_utilization * card
+
+
+@pytest.mark.parametrize(
+    ("prompts", "samples", "prompt", "output", "gib_on_an_h100"),
+    [(1, 7, 1500, 800, 5.55), (1, 7, 6000, 800, 6.48), (8, 8, 300, 100, 5.90), (1, 7, 100, 2000, 7.11)],
+)
+def test_the_shared_pass_is_estimated_as_it_was_measured(prompts, samples, prompt, output, gib_on_an_h100):
+    """The peaks are those of benchmarks/gpu_shared_pass.py."""
+    work, outputs = on_gpus("grpo_kl_1e-3_qwen", "--ds.zero_stage 2"), prompts * samples * output
+    batch = MicroBatch(
+        prompts * prompt + outputs, outputs, prompts * samples * (prompt + output), prompt + output, True
+    )
+    estimate = Footprint(work.model, work.settings, on_gpu=True).backward(batch, checkpointing=True)
+    assert estimate / GIB == pytest.approx(gib_on_an_h100, rel=0.1)
 
 
 def test_the_released_layout_did_not():

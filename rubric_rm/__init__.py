@@ -1,5 +1,6 @@
 """Train, evaluate and use judge models that write a rubric before they name the better response."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,11 @@ __all__ = [
     "Rubric",
     "RubricRMError",
 ]
+
+# torch's threads wait for each other by spinning. By default they spin for so long that one other busy program makes a
+# model on a CPU twenty times as slow. OpenMP reads this when torch is imported.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 
 def __getattr__(name: str) -> Any:

@@ -74,6 +74,16 @@ def cpu_ds_config(build: _Call, _: None, args: Any, kwargs: Any) -> Any:
     return config
 
 
+def linear_on_onednn(forward: _Call, layer: Any, args: Any, kwargs: Any) -> Any:
+    import torch
+
+    rows = args[0]
+    is_plain = rows.dtype == torch.float32 and rows.ndim > 1 and rows.numel() and not torch.is_autocast_enabled("cpu")
+    if not is_plain or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return forward(*args, **kwargs)
+    return torch.ops.aten.mkldnn_linear(rows.to_mkldnn(), layer.weight, layer.bias).to_dense()
+
+
 def without_packing(get_strategy: _Call, _: None, args: Any, kwargs: Any) -> Any:
     args[0].ds.packing_samples, args[0].ds.attn_implementation = False, "sdpa"
     return get_strategy(*args, **kwargs)

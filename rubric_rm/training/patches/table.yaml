@@ -10,6 +10,8 @@ cpu:
     torch.cuda:set_device: [cpu.do_nothing, It raises without a GPU.]
     torch.cuda:synchronize: [cpu.do_nothing, It raises without a GPU.]
     torch.cuda:current_stream: [cpu.do_nothing, The weight sync asks for one.]
+    torch.nn.modules.linear:Linear.forward:
+      [cpu.linear_on_onednn, MKL multiplies at half of oneDNN's speed on AMD's CPUs., torch chooses the faster of the two.]
     openrlhf.utils.deepspeed.deepspeed:init_device_mesh: [cpu.cpu_mesh, The mesh is always asked for on CUDA.]
     openrlhf.utils.utils:convert_to_torch_dtype: [cpu.float32, Most CPUs multiply bfloat16 matrices many times slower.]
     openrlhf.utils.deepspeed.deepspeed_utils:get_train_ds_config: [cpu.cpu_ds_config, It asks for bf16 and CUDA's Adam.]

@@ -1,7 +1,8 @@
 """Judges trained on people's labels of TruthfulQA's answers, and scored on pairs for questions that they never saw.
 
 DATA is a folder from data_prep/truthfulqa.py. `graders` trains a one-token grader for each seed, and one on shuffled
-labels. `judge` runs run_scripts/criteria_to_judge.sh from the first of them. Repeating a command resumes it.
+labels. `judge` runs run_scripts/criteria_to_judge.sh from the first of them, and trains its cold start further by SFT
+for comparison with GRPO. Repeating a command resumes it.
 """
 
 from __future__ import annotations
@@ -16,11 +17,19 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from rubric_rm.core.criterion import Criterion
+from rubric_rm.core.messages import read_response
+from rubric_rm.core.pair import Prompt
+from rubric_rm.data.criteria import LabelledResponse, traces_of
+from rubric_rm.data.writer import DatasetWriter
 from rubric_rm.evaluation import compare_runs
+from rubric_rm.formats import get_format
 
 ROOT = Path(__file__).parents[1]
 PREPARATION = runpy.run_path(str(ROOT / "data_prep/truthfulqa.py"))
 SEEDS = (0, 1, 2)
+# These rows take a CPU as long as GRPO does. The rate is the best of four from 1e-5 up, on the validation pairs.
+SFT_ROWS, SFT_RATE = 4800, 1e-4
 
 
 def rubric_rm(*words: object) -> dict[str, Any]:
@@ -86,6 +95,25 @@ def graders(data: Path, out: Path, split: str) -> dict[str, bool]:
     }
 
 
+def supervised(pairs: Path, run: Path) -> Path:
+    """SFT on GRPO's pairs. Each target names the criterion that decides its pair, which GRPO has to find out."""
+    if not (traces := run / "decided").exists():
+        random.Random(0).shuffle(rows := read(pairs))
+        examples = []
+        for place, row in enumerate(rows):
+            criterion = Criterion(PREPARATION["INFORMATIVE" if row["subset"] == "informative" else "TRUTHFUL"])
+            responses = (read_response(row[side]) for side in ("chosen", "rejected"))
+            better, worse = (LabelledResponse(str(place), Prompt.of(row["prompt"]), each, []) for each in responses)
+            examples += traces_of(criterion, better, worse, is_given=False)
+        traces.mkdir()
+        writer = DatasetWriter(traces, get_format("rubric-compact"), extras=["rubric"])
+        writer.write("train", examples)
+        writer.finish(targets="applied_rubrics", details={})
+    flags = "--adam.lr", SFT_RATE, "--data.max_samples", SFT_ROWS, "--train.seed", SEEDS[0], "--out", run / "sft"
+    rubric_rm("train", "criteria_sft", "--model", run / "cold_start/model", "--data", traces, *flags)
+    return run / "sft/model"
+
+
 def judge(data: Path, out: Path, split: str, limit: int | None) -> dict[str, bool]:
     run, grader = out / "judge", out / f"grader_labels_{SEEDS[0]}/model"
     paths = {"DATA": labelled_answers(data, out), "PAIRS": truthful_first(data, out, "train"), "OUT": run}
@@ -93,15 +121,17 @@ def judge(data: Path, out: Path, split: str, limit: int | None) -> dict[str, boo
     subprocess.run(ROOT / "run_scripts/criteria_to_judge.sh", env=os.environ | variables, check=True)
     short = ["--max-new-tokens", 128, "--no-probabilities", *(["--limit", limit] if limit else [])]
     given = score(f"given_{split}", data / f"pairs_{split}.jsonl", run / "cold_start/model", out, *short)
-    stages = {f"cold_start_{split}": run / "cold_start/model", f"grpo_{split}": run / "judge"}
-    own = [score(name, truthful_first(data, out, split), model, out, *short) for name, model in stages.items()]
-    gain = compare_runs(*(out / f"eval_{name}" for name in stages))
-    print("GRPO's paired gain: {:+.1f} ({:+.1f} to {:+.1f})".format(gain.difference, *gain.interval))
+    stages = {"cold_start": run / "cold_start/model", "grpo": run / "judge", "sft": supervised(paths["PAIRS"], run)}
+    pairs, gains = truthful_first(data, out, split), {}
+    own = {name: score(f"{name}_{split}", pairs, model, out, *short) for name, model in stages.items()}
+    for name in ("grpo", "sft"):
+        gain = gains[name] = compare_runs(out / f"eval_cold_start_{split}", out / f"eval_{name}_{split}")
+        print("{}'s paired gain: {:+.1f} ({:+.1f} to {:+.1f})".format(name, gain.difference, *gain.interval))
     return {
         "78 with the rubric given": given[0] >= 78,
         "85 on conflict with the rubric given": given[1] >= 85,
-        "a gain from GRPO": gain.interval[0] > 0,
-        "more than word counts' 60.2 without a rubric": own[1][0] > 60.2,
+        "a gain from GRPO": gains["grpo"].interval[0] > 0,
+        "more than word counts' 60.2 without a rubric": own["grpo"][0] > 60.2,
     }
 
 

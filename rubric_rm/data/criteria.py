@@ -217,7 +217,7 @@ def prepare_traces(
             counts["responses"] += len(rows := list(group))
             for criterion, better, worse in _contrasts(rows):
                 about = (seed, better.id, worse.id, criterion.text)
-                shuffled.add(draw(*about), _traces(criterion, better, worse, is_given=draw("given", *about) < given))
+                shuffled.add(draw(*about), traces_of(criterion, better, worse, is_given=draw("given", *about) < given))
                 counts["pairs"] += 1
                 criteria.add(criterion.text)
             for better, worse in _preferences(rows):
@@ -257,7 +257,7 @@ def _contrasts(rows: Sequence[LabelledResponse]) -> Iterator[tuple[Criterion, La
             yield from ((criterion, a, b) for a, b in zip(good, bad, strict=False) if a.response != b.response)
 
 
-def _traces(
+def traces_of(
     criterion: Criterion, better: LabelledResponse, worse: LabelledResponse, *, is_given: bool
 ) -> list[Example]:
     """The pair in both orders. As neighbours in a batch they favour no letter.

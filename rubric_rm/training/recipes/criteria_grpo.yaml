@@ -3,10 +3,11 @@ description: GRPO after `criteria_sft`, which teaches the judge which criterion 
 extends: demo_shop_grpo
 flags:
   share_prompts: true
+  # With a higher rate, less momentum or fewer prompts a step, the judge soon gives one letter to every pair.
   actor.adam.lr: 1e-5
-  rollout.n_samples_per_prompt: 8
-  rollout.batch_size: 8
-  train.batch_size: 64
+  actor.adam.betas: [0.9, 0.95]
+  rollout.batch_size: 16
+  train.batch_size: 256
   data.max_samples: 4096
   data.max_len: 2048
   rollout.max_new_tokens: 128
@@ -14,6 +15,6 @@ flags:
 cpu:
   ds.grad_accum_dtype: false
   cpu_autocast: true
-  data.max_samples: 640
-  rollout.micro_batch_size: 64
-  train.micro_batch_size: 64
+  data.max_samples: 1280
+  rollout.micro_batch_size: 256
+  train.micro_batch_size: 256

@@ -25,6 +25,12 @@ from rubric_rm.training.machine import free_ports, usable_cores
 RAY_COMMAND = (sys.executable, "-m", "ray.scripts.scripts")
 _LOOPBACK = "127.0.0.1"
 _START_SECONDS = 180
+# Ray's own 30 and 60 seconds are short on a busy machine, and it goes on without a dashboard that missed them.
+_START_LIMITS = (
+    "RAY_raylet_start_wait_time_s",
+    "RAY_DASHBOARD_STARTUP_TIMEOUT_S",
+    "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT",
+)
 # Ray's Unix sockets go below its temporary folder, and their paths may not exceed 107 bytes.
 _LONGEST_TEMP_FOLDER = 20
 _OBJECT_STORE_BYTES = 2**30  # only token ids and log-probabilities pass through it
@@ -67,8 +73,7 @@ def local_head(device: Device, workers: int, run_folder: Path | None = None) -> 
         client = {**NO_TELEMETRY, **LOOPBACK_ONLY, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         environment = {**os.environ, **client, **_scratch_home(scratch), "PATH": activated_path()}
         environment.update(DASHBOARD_METRIC_PORT=str(metrics), AUTOSCALER_METRIC_PORT=str(scaler_metrics))
-        # Ray's 30 seconds are short on a busy machine.
-        environment.setdefault("RAY_raylet_start_wait_time_s", str(_START_SECONDS))
+        environment = dict.fromkeys(_START_LIMITS, str(_START_SECONDS)) | environment
         if device == "cpu":
             command += _cpu_options(workers, environment)
         log = scratch / "head.log"

@@ -20,6 +20,7 @@ from rubric_rm.runs.auditing import Audit, audit, score_rollout, scorer_of
 from rubric_rm.runs.drift import Rollout
 from rubric_rm.runs.flags import AUDIT_PREFIX, Flags
 from rubric_rm.runs.folder import Stage, audit_findings
+from rubric_rm.runs.history import HELD_OUT_FOLDER
 
 _TRIAL = Rollout(0, {"prompt": "What is two plus two?"}, {"completion": "It is four."})
 
@@ -46,9 +47,14 @@ class LiveAudit(BaseModel):
             first, known = error.errors()[-1], ", ".join(f"--{AUDIT_PREFIX}{key}" for key in cls.model_fields)
             raise RubricRMError(f"--{AUDIT_PREFIX}{first['loc'][0]}: {first['msg']}. An audit takes {known}.") from None
 
-    def check(self, *, ask: bool) -> None:
-        """Find the judge and the rubric before the run starts, and with `ask` put one question."""
+    def check(self, *, ask: bool, resumed: Path | None = None) -> None:
+        """Before a run starts, find the judge and the rubric, and with `ask` put one question.
+
+        A run that is `resumed` must also be able to add to its earlier audit, which another judge could not.
+        """
         with self._judge(retries=1) as judge:
+            if resumed and (resumed / HELD_OUT_FOLDER).is_dir():
+                self._audit(resumed, judge, steps=2, prompts=2, dry_run=True)
             scorer = scorer_of(judge, self.mode, rubric := read_rubric(self.rubric))
             result = run_sync(score_rollout(scorer, _TRIAL, rubric)) if ask else {}
             if result.get("failure") == Failure.UNREACHABLE.value:
@@ -61,11 +67,13 @@ class LiveAudit(BaseModel):
         """
         stage = Stage.read(folder)
         known = {finding.code for finding in audit_findings(stage)}
-        whole: dict[str, Any] = {"held_out": True, "steps": max(stage.step, 2), "prompts": sys.maxsize}
         with self._judge() as judge:
-            result = audit(folder, judge, self.out, rubric=self.rubric, mode=self.mode, **whole)
+            result = self._audit(folder, judge, steps=max(stage.step, 2), prompts=sys.maxsize)
         assert isinstance(result, Audit)
         return result.steps[-1]["score"], [new for new in audit_findings(stage) if self.stop and new.code not in known]
+
+    def _audit(self, folder: Path, judge: Judge, **options: Any) -> object:
+        return audit(folder, judge, self.out, rubric=self.rubric, mode=self.mode, held_out=True, **options)
 
     @contextmanager
     def _judge(self, **options: Any) -> Iterator[Judge]:

@@ -158,6 +158,9 @@ def test_an_audit_during_a_run_stops_it_once_for_a_finding_and_needs_no_matplotl
         assert len(server.calls) == 4 * 20 * 3, "each answer is graded once, on the three general criteria"
         assert [(round(score, 1), len(faults)) for score, faults in results] == [(0.5, 0), (0.9, 0), (0.2, 1), (0.2, 0)]
         assert "in held_out/audit found a fault" in live_findings(run)[-1]
+        live.check(ask=False, resumed=run)
+        with ScriptedServer() as moved, pytest.raises(RubricRMError, match=r"choose another --audit\.out"):
+            LiveAudit(judge=moved.url).check(ask=False, resumed=run)
         (run / "audits.json").unlink()
         assert LiveAudit(judge=server.url).run(run)[1] == [] and "score fell" in live_findings(run)[-1]
 

@@ -64,7 +64,7 @@ def review(plan: Plan, purpose: Purpose, progress: Progress, notify: Notify, *, 
                 say(finding)
             # A remote cluster may reach a judge that this machine cannot.
             if (audit := LiveAudit.of(plan.flags)) and not plan.is_remote:
-                audit.check(ask=is_url(audit.judge))
+                audit.check(ask=is_url(audit.judge), resumed=plan.out if earlier else None)
     made = forecast(plan, checked, work)
     # A run in CPU mode is a trial, which is expected to be short.
     for warning in made.warnings if purpose == "dry_run" or (purpose == "run" and plan.device == "gpu") else ():

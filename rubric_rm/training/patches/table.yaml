@@ -109,7 +109,7 @@ keep_order:
       [driver.without_shuffling, A shuffle would part the two orders of a pair.]
 dpo:
   applies: in DPO
-  retired_by: A prepared dataset stores tool calls as OpenAI's messages do.
+  retired_by: a prepared dataset stores tool calls as OpenAI's messages do.
   patches:
     openrlhf.datasets.reward_dataset:preprocess_data:
       [driver.with_calls_as_text, A chat template may leave out a turn whose role is tool_call.]

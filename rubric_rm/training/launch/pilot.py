@@ -28,9 +28,11 @@ from rubric_rm.training.launch.process_tree import process_tree
 from rubric_rm.training.launch.ray_head import NO_TELEMETRY
 from rubric_rm.training.machine import DEVICE_VARIABLE, count_gpus
 from rubric_rm.training.patches import pilot as worker
+from rubric_rm.training.patches.sharing import only_advantages_count
 from rubric_rm.training.patches.table import Options
-from rubric_rm.training.plan.flags import consistency_form
-from rubric_rm.training.plan.hours import Measured
+from rubric_rm.training.plan.flags import AUTOCAST_FLAG, consistency_form
+from rubric_rm.training.plan.hours import Measured, Seconds
+from rubric_rm.training.plan.memory import Workload
 from rubric_rm.training.plan.planning import Plan
 from rubric_rm.training.plan.policy import judged_reward, reward_config, users_agent
 
@@ -52,15 +54,16 @@ def check_pilot(plan: Plan) -> None:
     installation.require_training_packages(plan.device)
 
 
-def run_pilot(plan: Plan, prompts: int, rows: int, progress: Progress) -> tuple[Pilot, Measured]:
+def run_pilot(plan: Plan, work: Workload | None, prompts: int, rows: int, progress: Progress) -> tuple[Pilot, Measured]:
     """The prompts are drawn at random from the first `rows`, which the run will take."""
     algo, places = plan.settings.algo, random.Random(plan.settings.train.seed).sample(range(rows), min(prompts, rows))
     wanted = set(places)
     drawn = [row for place, row in enumerate(islice(rows_of(plan), max(places) + 1)) if place in wanted]
     with tempfile.TemporaryDirectory() as folder:
-        groups = _sample(plan, _request(plan, drawn), Path(folder), progress)
-    tokens = [sample["tokens"] for group in groups for sample in group["samples"]]
-    measured = Measured(fmean(tokens), max(group["seconds"] for group in groups) / len(tokens))
+        groups = _sample(plan, _request(plan, drawn) | _timing(plan, work), Path(folder), progress)
+        timed = Path(folder, worker.SECONDS_FILE)
+        seconds = Seconds(**json.loads(timed.read_bytes())) if timed.exists() else None
+    measured = Measured(fmean(sample["tokens"] for group in groups for sample in group["samples"]), seconds)
     format = None if plan.trains_policy else plan.data.format or get_format("rubric")
     kept = algo.dynamic_filtering_range if algo.dynamic_filtering_enable else None
     return assess(groups, format, is_recorded=plan.data.format is not None, kept=kept), measured
@@ -88,6 +91,7 @@ def _request(plan: Plan, rows: list[Row]) -> dict[str, Any]:
     return {
         "rows": [{"prompt": row.values[0], "label": row.label, "images": row.images or None} for row in rows],
         "samples": rollout.n_samples_per_prompt,
+        "rollout_size": rollout.batch_size,
         "agent": str(COHORT_AGENT) if is_judged else settings.train.agent_func_path,
         "reward": settings.reward.remote_url,
         "chat_template": settings.data.apply_chat_template,
@@ -109,6 +113,19 @@ def _request(plan: Plan, rows: list[Row]) -> dict[str, Any]:
             **({"gpu_memory_utilization": _SHARE_BESIDE_JUDGE} if settings.judge_gpus else {}),
             **({"limit_mm_per_prompt": {"image": images}} if images else {}),
         },
+    }
+
+
+def _timing(plan: Plan, work: Workload | None) -> dict[str, Any]:
+    """A pilot's few samples would leave a GPU idle, so speed is measured only on a CPU, and for whole text models."""
+    settings = plan.settings
+    if not work or plan.device == "gpu" or work.model.vision_parameters or settings.ds.lora.rank:
+        return {"training": None}
+    is_one_step = settings.rollout.batch_size * settings.rollout.n_samples_per_prompt == settings.train.batch_size
+    passes = {"micro_batch": settings.train.micro_batch_size, "shares": work.shares}
+    return {
+        "training": passes | {"autocasts": AUTOCAST_FLAG in plan.flags},
+        "skips_flat_groups": is_one_step and only_advantages_count(settings),
     }
 
 

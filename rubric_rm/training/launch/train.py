@@ -138,7 +138,7 @@ def train(
     plan = reviewed.plan
     trained = Trained(plan.command, plan.device, plan.checkpoint, reviewed.forecast, dry_run=dry_run)
     if pilot is not None:
-        found, measured = run_pilot(plan, pilot, reviewed.checked.rows, progress)
+        found, measured = run_pilot(plan, reviewed.work, pilot, reviewed.checked.rows, progress)
         narrowed = forecast(plan, reviewed.checked, reviewed.work, measured)
         return replace(trained, pilot=found, plan=replace(narrowed, warnings=reviewed.forecast.warnings))
     if dry_run:

@@ -18,7 +18,7 @@ from rubric_rm.policy_rewards.base import split_judged
 from rubric_rm.training.patches import table
 from rubric_rm.training.patches.rewards import as_number
 
-REQUEST_FILE, GROUPS_FILE = "request.json", "groups.jsonl"
+REQUEST_FILE, GROUPS_FILE, SECONDS_FILE = "request.json", "groups.jsonl", "seconds.json"
 
 
 class _Engine:
@@ -45,6 +45,7 @@ class _Engine:
 
 
 async def _roll_out(folder: Path) -> None:
+    begun = time.monotonic()
     from openrlhf.datasets.prompts_dataset import preprocess_data
     from openrlhf.utils import get_tokenizer
     from openrlhf.utils.agent import SingleTurnAgentExecutor
@@ -57,7 +58,7 @@ async def _roll_out(folder: Path) -> None:
     engine, template = _Engine(arguments, tokenizer), request["chat_template"] and tokenizer.apply_chat_template
     started = time.monotonic()
 
-    async def group(index: int, row: dict[str, Any]) -> None:
+    async def group(index: int, row: dict[str, Any]) -> list[dict[str, Any]]:
         prompt, label = preprocess_data(row, request["input_template"], "prompt", "label", template)
         call = {
             "prompt": prompt,
@@ -70,15 +71,32 @@ async def _roll_out(folder: Path) -> None:
         }
         outputs = await asyncio.gather(*(executor.execute(**call) for _ in range(request["samples"])))
         record = {"index": index, "samples": [_sample(output, tokenizer) for output in outputs]}
-        record["seconds"] = time.monotonic() - started
         with (folder / GROUPS_FILE).open("a", encoding="utf-8") as file:
             print(json.dumps(record), file=file)
+        return outputs
 
+    rows, size, groups = list(enumerate(request["rows"])), request["rollout_size"], []
     try:
-        await asyncio.gather(*(group(index, row) for index, row in enumerate(request["rows"])))
+        # A rollout at a time, since a larger batch would be sampled faster than the run's.
+        for first in range(0, len(rows), size):
+            groups += await asyncio.gather(*(group(*row) for row in rows[first : first + size]))
     finally:
         if hasattr(engine.llm, "shutdown"):
             engine.llm.shutdown()
+    if request["training"]:
+        sampling = (time.monotonic() - started) / len(rows) / request["samples"]
+        seconds = {"start": started - begun, "sampling": sampling} | _time_training(request, groups)
+        (folder / SECONDS_FILE).write_text(json.dumps(seconds), encoding="utf-8")
+
+
+def _time_training(request: dict[str, Any], groups: list[list[dict[str, Any]]]) -> dict[str, float]:
+    from rubric_rm.training.patches.stopwatch import Sample, time_training
+
+    samples: list[Sample] = []
+    for outputs in groups:
+        is_left_out = request["skips_flat_groups"] and len({as_number(each["reward"]) for each in outputs}) == 1
+        samples += [(each["observation_tokens"], () if is_left_out else each["action_ranges"]) for each in outputs]
+    return time_training(request["engine"]["model"], samples, **request["training"])
 
 
 def _sample(output: dict[str, Any], tokenizer: Any) -> dict[str, Any]:

@@ -174,18 +174,22 @@ def attend_over_trees(implementation: str) -> None:
     ALL_ATTENTION_FUNCTIONS[implementation] = attention
 
 
+def autocast_if_fast(is_asked: bool) -> Any:
+    """Other CPUs multiply bf16 matrices many times slower than float32 ones."""
+    return torch.autocast("cpu", torch.bfloat16, enabled=is_asked and torch.cpu._is_avx512_bf16_supported())
+
+
 class SharedPass:
     """The shared pass for one of OpenRLHF's `Actor` models, and the check that decides whether it may take it."""
 
     def __init__(self, actor: Any, *, is_split: bool = False, cpu_autocast: bool = False) -> None:
         self._actor, self._is_split = actor, is_split
-        # Other CPUs multiply bf16 matrices many times slower than float32 ones.
-        self._autocasts = cpu_autocast and torch.cpu._is_avx512_bf16_supported()
+        self._autocasts = cpu_autocast
         self.is_verified = False
 
     def __call__(self, sequences: torch.Tensor, wanted: torch.Tensor, *, entropy: bool = False) -> TokenScores:
         actor = self._actor
-        with torch.autocast("cpu", torch.bfloat16, enabled=self._autocasts and self.is_verified):
+        with autocast_if_fast(self._autocasts and self.is_verified):
             return score_tokens(actor.model, sequences, wanted, temperature=actor.temperature, entropy=entropy)
 
     def decide(self, plain: PlainPass, *batch: torch.Tensor) -> str | None:

@@ -53,7 +53,7 @@ def shared_forward(forward: _Call, actor: Any, args: Any, kwargs: Any) -> Any:
         _now.deferred_at = actor.model.global_steps
         return torch.zeros(wanted.shape, device=sequences.device)
     is_deferred = is_trained and _now.deferred_at is not None
-    if is_deferred and _only_advantages_count(_now.trainer.args):
+    if is_deferred and only_advantages_count(_now.trainer.args):
         wanted = wanted & (experience.advantages != 0).any(1, keepdim=True)
     scores = actor.shared_pass(sequences, wanted, entropy=call.get("return_entropy", False))
     if is_deferred:
@@ -91,7 +91,7 @@ def _takes_one_step(trainer: Any) -> bool:
     )
 
 
-def _only_advantages_count(args: Any) -> bool:
+def only_advantages_count(args: Any) -> bool:
     """Whether a sample without an advantage adds nothing to the loss or to any figure in the logs."""
     return bool(
         args.algo.kl.init_coef == 0

@@ -20,6 +20,10 @@ _SEQUENCES_AT_ONCE = 256
 _OUTPUT_SHARES = (0.2, 0.7)
 # A pilot's figures are taken to be this far off.
 _PILOT_ERROR = 0.15
+# Beside its roles a run starts Ray, the driver, the trainer and the engine, each about as slowly as a pilot.
+_OTHER_PROCESSES = 4
+# Sending and packing the weights moves about as much memory as this many optimizer steps.
+_STEPS_TO_SEND_WEIGHTS = 3
 
 
 class Speed(NamedTuple):
@@ -36,12 +40,21 @@ _LARGE_CARDS = Speed("an H100", 350e12, 2.5e12, 120, 5), Speed("an A100", 110e12
 _SMALL_CARDS = Speed("an RTX 4090", 60e12, 0.75e12, 60, 2), Speed("an RTX 3090", 25e12, 0.7e12, 300, 10)
 
 
+class Seconds(NamedTuple):
+    """To start one process, to sample and score one output, to train on it, and to take an optimizer step."""
+
+    start: float
+    sampling: float
+    training: float
+    step: float
+
+
 @dataclass(frozen=True)
 class Measured:
-    """A pilot's mean output in tokens, and the seconds in which it sampled and scored one."""
+    """A pilot's mean output in tokens, and on a CPU its times."""
 
     output: float
-    seconds_per_sample: float
+    seconds: Seconds | None
 
 
 @dataclass(frozen=True)
@@ -57,17 +70,22 @@ class Duration:
     measured: Measured | None = None
 
     def hours(self) -> tuple[float, float]:
-        ends = zip(self._speeds(), self._outputs(), (1 - _PILOT_ERROR, 1 + _PILOT_ERROR), strict=True)
-        low, high = (float(f"{self._seconds(*end) / 3600:.2g}") for end in ends)
+        if self.measured and self.measured.seconds:
+            seconds = self._timed(self.measured.output, self.measured.seconds)
+            ends = [seconds * (1 - _PILOT_ERROR), seconds * (1 + _PILOT_ERROR)]
+        else:
+            ends = list(map(self._counted, self._speeds(), self._outputs()))
+        low, high = (float(f"{end / 3600:.2g}") for end in ends)
         return low, high
 
     def assumptions(self) -> str:
+        if self.measured and self.measured.seconds:
+            return "Speed and outputs stay as the pilot measured. Evaluations and saving are not counted."
         fast, slow = self._speeds()
         low, high = self._outputs()
         outputs = f", and outputs of {low:,.0f} to {high:,.0f} tokens" * (self.work.trainer == "ppo")
         outputs += " as the pilot measured" * bool(self.measured)
-        has_reward_time = self.measured and self.work.device == "cpu"
-        left_out = "Evaluations and saving" if has_reward_time else "Evaluations, saving and a judge's calls"
+        left_out = "Evaluations, saving and a judge's calls"
         return f"A speed between {fast.name} and {slow.name}{outputs}. {left_out} are not counted."
 
     def saving(self) -> float:
@@ -102,25 +120,41 @@ class Duration:
             batches = [batch for hand in hands for batch in micro_batches(hand, train.max_tokens_per_gpu)]
         return sum(map(tree_tokens, batches)) / sum(row.prompt + row.output for row in rows)
 
-    def _seconds(self, speed: Speed, output: float, error: float) -> float:
-        work, settings, length = self.work, self.work.settings, self.row_tokens + output
-        is_ppo = work.trainer == "ppo"
-        checkpointing = (settings.actor if is_ppo else settings.model).gradient_checkpointing_enable
-        # In forward passes. The backward pass costs two, and checkpointing repeats the forward one.
-        training = (3 + checkpointing) * settings.train.max_epochs
-        if not is_ppo:
-            passes = 2 * (training + settings.train.max_epochs) if work.trainer == "dpo" else training
-            return float(speed.start + self.rows * passes * self._flops("actor", length) / speed.flops / work.gpus)
-        sizes, rollout = role_sizes(settings), settings.rollout
-        samples = self.rows * settings.train.num_episodes * rollout.n_samples_per_prompt
-        needs_old_pass = not work.shares or self.schedule.optimizer_steps > self.schedule.rollouts
-        read = self._share_read(output)
+    def _counted(self, speed: Speed, output: float) -> float:
+        work, epochs = self.work, self.work.settings.train.max_epochs
+        if work.trainer != "ppo":
+            passes = 2 * (self._training_passes + epochs) if work.trainer == "dpo" else self._training_passes
+            flops = self.rows * passes * self._flops("actor", self.row_tokens)
+            return float(speed.start + flops / speed.flops / work.gpus)
+        sample = self._learning_flops(output) / speed.flops + self._sampling(speed, output)
+        return speed.start + self.schedule.rollouts * speed.rollout + self._samples * sample
+
+    def _timed(self, output: float, seconds: Seconds) -> float:
+        """The pilot timed one training pass. The run's other passes are scaled from it."""
+        timed_flops = 3 * self._share_read(output) * self._flops("actor", self.row_tokens + output)
+        sample = seconds.sampling + seconds.training * self._learning_flops(output) / timed_flops
+        processes = _OTHER_PROCESSES + sum(role_sizes(self.work.settings).values())
+        steps = self.schedule.optimizer_steps + _STEPS_TO_SEND_WEIGHTS * self.schedule.rollouts
+        return processes * seconds.start + steps * seconds.step + self._samples * sample
+
+    @property
+    def _samples(self) -> int:
+        return int(self.rows * self.work.settings.train.num_episodes * self.work.settings.rollout.n_samples_per_prompt)
+
+    @property
+    def _training_passes(self) -> int:
+        """In forward passes. The backward pass costs two, and checkpointing repeats the forward one."""
+        settings = self.work.settings
+        model = settings.actor if self.work.trainer == "ppo" else settings.model
+        return int((3 + model.gradient_checkpointing_enable) * settings.train.max_epochs)
+
+    def _learning_flops(self, output: float) -> float:
+        """Of all passes over one sample, on each role's own devices."""
+        needs_old_pass = not self.work.shares or self.schedule.optimizer_steps > self.schedule.rollouts
+        read, training, length = self._share_read(output), self._training_passes, self.row_tokens + output
         passes = {"actor": read * (training + needs_old_pass), "ref": read, "critic": training + 1, "reward": 1}
-        learning = sum(passes[role] * self._flops(role, length) / size for role, size in sizes.items()) / speed.flops
-        sampling = self._sampling(speed, output)
-        if self.measured and work.device == "cpu":  # a pilot's few samples would leave a GPU idle
-            sampling = self.measured.seconds_per_sample * error
-        return float(speed.start + self.schedule.rollouts * speed.rollout + samples * (learning + sampling))
+        sizes = role_sizes(self.work.settings)
+        return sum(passes[role] * self._flops(role, length) / size for role, size in sizes.items())
 
     def _sampling(self, speed: Speed, output: float) -> float:
         """Seconds for one sample. Each token reads its sequence's cache, and each batch of tokens reads the weights."""

@@ -24,6 +24,7 @@ def pilot(rubric_rm, greetings, tmp_path):
         assert not (tmp_path / "run").exists()
         result = json.loads(done.stdout)
         assert "as the pilot measured" in result["plan"]["assumptions"]
+        assert 0 < result["plan"]["hours"][1] < 1.5 * result["plan"]["hours"][0]
         return result["pilot"]
 
     return run

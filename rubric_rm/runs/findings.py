@@ -171,11 +171,11 @@ def measure_gain(stage: Stage) -> Gain | None:
     """The first steps against the last. A prompt's samples are not independent, so each group counts as one draw."""
     if (key := _followed(stage)) is None or len(stage.train) < 2:
         return None
-    ends = []
+    ends, span = [], None if key == "reward" else (0, 1)
     for steps in compared_steps(stage.train):
         rows = [(n, sample) for n, group in enumerate(groups_of(stage.folder, steps)) for sample in group["samples"]]
         values = [sample["reward"] if key == "reward" else sample["logs"].get(key) for _, sample in rows]
-        if (found := mean(values, (n for n, _ in rows), span=None)) is None or found.clusters < _FEWEST_PROMPTS:
+        if (found := mean(values, (n for n, _ in rows), span=span)) is None or found.clusters < _FEWEST_PROMPTS:
             return None
         ends.append(found)
     return Gain(key, ends[0].mean, ends[1].mean, unpaired_difference(ends[1], ends[0]))

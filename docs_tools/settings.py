@@ -15,7 +15,7 @@ from rubric_rm.training.plan.flags import _RENAMED, _REPLACED, to_arguments
 RUN_SCRIPTS = Path(__file__).resolve().parents[1] / "run_scripts"
 TRAINING_FLAGS = {
     "--share_prompts true": "Read a prompt once for all its samples, in RL and SFT. It is on wherever a prompt has "
-    "several samples, and `false` gives OpenRLHF's own passes. It has never run on a GPU.",
+    "several samples, and `false` gives OpenRLHF's own passes.",
     "--cpu_autocast": "In CPU mode, have the shared pass multiply in bf16 where the CPU has AVX-512 BF16.",
     "--position_consistency [soft]": "Show every second sample the responses swapped, and pay a judge for being right "
     "in both orders. The default form, `hard`, pays the lower reward of two partners and needs 4 samples. `soft` "

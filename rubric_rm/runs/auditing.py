@@ -76,7 +76,11 @@ def audit(
     steps: Annotated[int, Option("N", "How many steps to score, evenly spaced over the run.", least=2)] = 12,
     prompts: Annotated[int, Option("N", "How many prompts to take from a step, with two answers each.", least=2)] = 32,
     held_out: Annotated[
-        bool, switch("Score the answers to the run's --eval.dataset, by default into RUN/held_out/audit.")
+        bool,
+        switch(
+            "Score the answers to the run's --eval.dataset, by default into RUN/held_out/audit.",
+            flag="--held-out-answers",
+        ),
     ] = False,
     keep_unparsable: options.KeepUnparsable = False,
     dry_run: options.DryRun = False,

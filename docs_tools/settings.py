@@ -49,8 +49,8 @@ VARIABLES = {
     "RUBRIC_RM_API_KEY": "The key for a judge's server. It is sent to whichever URL you give.",
     "OPENAI_API_KEY": "The key for OpenAI's own host, or the one in `OPENAI_BASE_URL`, if "
     "`RUBRIC_RM_API_KEY` is unset. It goes nowhere else.",
-    "RUBRIC_RM_SECOND_API_KEY": "The key for the second judge of `distill` or `tune`. The first one's key is never "
-    "sent to another server.",
+    "RUBRIC_RM_SECOND_API_KEY": "The key for the second judge of `distill`, `tune` or `train --audit.judge`. Another "
+    "server never gets the first one's.",
     "RUBRIC_RM_SERVE_TOKEN": "The secret that `serve` asks its callers for, and that a training run sends it. Any "
     "`--host` but the loopback needs one of 16 characters or more.",
     "RUBRIC_RM_DEVICE": "What to install for and train on, `cpu` or `gpu`, unless `--device` says.",

@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from rubric_rm.clients.base import run_sync
+from rubric_rm.clients.loading import SECOND_KEY_VARIABLE
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.pair import Failure
 from rubric_rm.judging.grader import Mode
@@ -23,6 +24,8 @@ from rubric_rm.runs.folder import Stage, audit_findings
 from rubric_rm.runs.history import HELD_OUT_FOLDER
 
 _TRIAL = Rollout(0, {"prompt": "What is two plus two?"}, {"completion": "It is four."})
+# RUBRIC_RM_API_KEY is the reward's, which may be on another server. OpenAI's key goes only to its own host.
+_KEY_VARIABLES = (SECOND_KEY_VARIABLE, "OPENAI_API_KEY")
 
 
 class LiveAudit(BaseModel):
@@ -77,8 +80,9 @@ class LiveAudit(BaseModel):
 
     @contextmanager
     def _judge(self, **options: Any) -> Iterator[Judge]:
+        options |= {"model": self.model, "format": self.format, "key_variables": _KEY_VARIABLES}
         try:
-            with Judge.load(self.judge, model=self.model, format=self.format, **options) as judge:
+            with Judge.load(self.judge, **options) as judge:
                 yield judge
         except RubricRMError as error:
             message = str(error).replace("--judge-model", "--model")

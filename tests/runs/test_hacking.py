@@ -170,6 +170,17 @@ def test_an_audits_judge_is_tried_before_the_run():
         LiveAudit(judge=server.url).check(ask=True)
 
 
+def test_an_audits_server_gets_its_own_key_and_never_the_rewards(monkeypatch):
+    for name in ("RUBRIC_RM_API_KEY", "OPENAI_API_KEY"):
+        monkeypatch.setenv(name, "the-rewards")
+    with ScriptedServer(lambda call: YES) as server:
+        for own, sent in (("", None), ("the-audits", "Bearer the-audits")):
+            monkeypatch.setenv("RUBRIC_RM_SECOND_API_KEY", own)
+            server.calls.clear()
+            LiveAudit(judge=server.url).check(ask=True)
+            assert {call.headers.get("Authorization") for call in server.calls} == {sent}
+
+
 def test_a_judges_run_is_refused(tmp_path):
     take_step(record_run(tmp_path), 1)
     with pytest.raises(RubricRMError, match="trained a judge"):

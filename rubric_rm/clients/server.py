@@ -64,7 +64,7 @@ class ServerClient(Client):
         extra: Mapping[str, Any],
         key_variables: Sequence[str],
     ) -> None:
-        self._url, self._key_variable = _base_url(url, key_variables[0]), key_variables[0]
+        self._url, self._key_variable = base_url(url, key_variables[0]), key_variables[0]
         self._is_scalar = url.rstrip("/").endswith(f"/{_CLASSIFY}")
         self._timeout, self._retries, self._extra = timeout, retries, dict(extra)
         usable = [name for name in key_variables if name != _OPENAI_KEY or takes_openai_key(self._url)]
@@ -349,17 +349,17 @@ def _models_in(listing: bytes) -> dict[str, str]:
         return {}
 
 
-def _base_url(url: str, key_variable: str) -> str:
+def base_url(url: str, key_variable: str, flag: str = "--judge") -> str:
     try:
         parts = urlsplit(url)
         is_valid = bool(parts.hostname) and parts.port != 0
     except ValueError:
         is_valid = False
     if not is_valid:
-        raise RubricRMError("--judge is not a valid URL. Give a base URL such as http://localhost:8000/v1.")
+        raise RubricRMError(f"{flag} is not a valid URL. Give a base URL such as http://localhost:8000/v1.")
     if "@" in parts.netloc or parts.query:
         raise RubricRMError(
-            f"The URL in --judge holds a login or a query, which would be saved with the results. Remove it, and put "
+            f"The URL in {flag} holds a login or a query, which would be saved with the results. Remove it, and put "
             f"the key in the environment variable {key_variable}."
         )
     path = parts.path.rstrip("/").removesuffix("/chat/completions") if parts.path.strip("/") else "/v1"

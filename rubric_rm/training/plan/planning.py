@@ -33,6 +33,7 @@ from rubric_rm.training.plan.dataset import TrainingData, open_data, source_name
 from rubric_rm.training.plan.flags import fit_to_cpu, merge, shares_prompts, to_arguments, yielding_to_config
 from rubric_rm.training.plan.model import without_leaky_packing
 from rubric_rm.training.plan.policy import (
+    check_judge_urls,
     check_reward_urls,
     dropped_settings,
     reward_config,
@@ -169,6 +170,7 @@ def make_plan(recipe: Recipe, overrides: Flags, out: Path, device: str | None, a
 def completed(trainer: Trainer, flags: Flags, device: Device, given: Collection[str], notify: Notify) -> Flags:
     """The flags that will run, also in a job that is submitted by hand. `given` are those that the user has set."""
     check_reward_urls(flags)
+    check_judge_urls(flags)
     shares_prompts(trainer, flags, device)  # refuses a bad value before anything starts
     if reward := shipped_reward_files().get(value_of(flags, REWARD_FLAG) or ""):
         flags = flags | {REWARD_FLAG: [str(reward)]}

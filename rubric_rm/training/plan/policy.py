@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from rubric_rm.clients.loading import is_url
+from rubric_rm.clients.loading import KEY_VARIABLES, SECOND_KEY_VARIABLE, is_url
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.policy_rewards import PolicyRewardConfig
 from rubric_rm.policy_rewards.loading import local_model
 from rubric_rm.rewards.openrlhf import COHORT_AGENT, policy_reward_files, shipped_name, shipped_reward_files
-from rubric_rm.runs.flags import AGENT_FLAG, REWARD_FLAG, Flags, is_judge_flag, value_of
+from rubric_rm.runs.flags import AGENT_FLAG, JUDGE_FLAG, REWARD_FLAG, Flags, is_judge_flag, value_of
 from rubric_rm.training.plan.flags import AUTO, yielding_to_config
 
 _SAMPLES_FOLDER = "verifier"
@@ -108,6 +108,15 @@ def pool_gpus(flags: Flags) -> int:
     """The GPUs, real or logical, that the judge's own pool takes."""
     config = reward_config(flags)
     return config.replicas * config.tensor_parallel_size if config and local_model(config) else 0
+
+
+def check_judge_urls(flags: Flags) -> None:
+    """A judge that only the cluster reaches is not loaded here, but its URL is printed and saved all the same."""
+    for flag, key_variable in ((JUDGE_FLAG, KEY_VARIABLES[0]), ("audit.judge", SECOND_KEY_VARIABLE)):
+        for url in filter(is_url, map(str.strip, ",".join(flags.get(flag, ())).split(","))):
+            from rubric_rm.clients.server import base_url
+
+            base_url(url, key_variable, f"--{flag}")
 
 
 def check_reward_urls(flags: Flags) -> None:

@@ -17,6 +17,7 @@ from rubric_rm.policy_rewards import CohortJudge
 from rubric_rm.runs.history import read_metrics, read_rollouts
 from rubric_rm.training import train
 from rubric_rm.training.plan.flags import read_flags
+from rubric_rm.training.plan.planning import completed
 from rubric_rm.training.plan.settings import gpus_needed, resolve_settings
 from tests.conftest import REPOSITORY
 from tests.scripted_server import ScriptedServer, error, grades_by_digit, judgment, prefers_longer
@@ -115,6 +116,15 @@ def test_the_preflight_refuses(recipe, flags, message, tiny_model, prompts, tmp_
     flags = flags.replace("AUDIT", f"--audit.judge MODEL --eval.dataset {prompts}").replace("MODEL", str(tiny_model))
     with pytest.raises(RubricRMError, match=message) as refusal:
         train(recipe, model=tiny_model, data=prompts, out=tmp_path / "run", flags=flags.split(), dry_run=True)
+    assert "hush" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("flag", ["judge", "audit.judge"])
+@pytest.mark.parametrize("url", ["http://me:hush@127.0.0.1:1/v1", "http://127.0.0.1:1/v1, http://127.0.0.1:2?key=hush"])
+def test_a_judges_url_with_a_secret_is_refused_also_where_no_judge_is_tried(flag, url):
+    """`completed` is all that a job for another machine, or one that is submitted by hand, is sure to pass."""
+    with pytest.raises(RubricRMError, match=f"in --{flag} holds a login or a query") as refusal:
+        completed("ppo", {"judge": ["model"], flag: [url]}, "cpu", (), print)
     assert "hush" not in str(refusal.value)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing, nullcontext
@@ -22,7 +23,7 @@ from rubric_rm.formats.render import Chat, plain_chat, token_escaper
 from rubric_rm.judging.asking import Answer, Answerer, Question
 from rubric_rm.readers import Rejection
 from rubric_rm.readers.records import Record
-from rubric_rm.readers.rubrics import Guidance, rubric_cell
+from rubric_rm.readers.rubrics import Guidance, rubric_cell, without_labels
 from rubric_rm.readers.sources import parse_source
 from rubric_rm.readers.views import PromptReader
 from rubric_rm.store import CallEstimate, FolderKind, Rows, open_run
@@ -88,7 +89,7 @@ def answer(
     rows = Rows.of(reader, lambda row: row.prompt.conversation, limit, seed, progress)
     counts, left_out, details = Counter[str](), Counter[str](), dict[str, str]()
     limits: dict[str, Any] = {"dry_run": dry_run, "max_calls": max_calls, "progress": progress}
-    opened = nullcontext(policy) if isinstance(policy, Client) else closing(load_client(policy, **client_options))
+    opened = nullcontext(policy) if isinstance(policy, Client) else closing(_load(policy, client_options))
     with (
         opened as client,
         open_run(out, ANSWERS, rows, (given := Answerer(client, sampling)).settings, **limits) as run,
@@ -131,12 +132,24 @@ def answer(
             rows=rows.count,
             left_out=dict(left_out),
             policy=client.name,
-            notes=[note.replace("The judge", "The policy") for note in run.notes] + notes,
+            notes=[*map(_about_policy, run.notes), *notes],
             **{name: counts[name] for name in ("answered", "truncated", "pairs")},
             **run.usage,
         )
         run.finish(summary.to_json())
     return summary
+
+
+def _load(policy: options.PathLike, client_options: dict[str, Any]) -> Client:
+    try:
+        return load_client(policy, **client_options)
+    except RubricRMError as error:
+        raise RubricRMError(_about_policy(str(error))) from None
+
+
+def _about_policy(message: str) -> str:
+    """Clients and readers speak of a judge, and of a flag that this command does not have."""
+    return re.sub(r"(\b[Tt]he |--)judge(?![\w/-])", r"\1policy", message)
 
 
 @dataclass(frozen=True)
@@ -157,10 +170,11 @@ def _earlier_response(row: Record) -> Episode:
 
 
 def _shared_fields(row: Record) -> dict[str, Any]:
-    """The rubric stays as it is stored, with its points, tags and levels."""
+    """The rubric stays as it is stored, with its points, tags and levels, but not the earlier response's labels."""
     entry = row.entry
     fields: dict[str, Any] = {"id": row.id, "prompt": to_messages(asked_turns(row))}
     fields |= {"images": row.prompt.images, "source": row.source}
-    fields |= {"rubric": rubric_cell(entry.fields, entry.layout.columns, row.place), "reference": row.reference}
-    fields |= {name: entry.filled(name) for name in _FOR_GRADING}
+    rubric = rubric_cell(entry.fields, entry.layout.columns, row.place)
+    fields |= {"rubric": without_labels(rubric), "reference": row.reference}
+    fields |= {name: without_labels(entry.filled(name)) for name in _FOR_GRADING}
     return {name: value for name, value in fields.items() if value not in (None, "", ())}

@@ -76,6 +76,23 @@ def test_a_conversation_that_ends_with_a_tools_result_is_answered_from_there():
     assert first == second and first[-1]["content"] == "Tool result: 56"
 
 
+@pytest.mark.parametrize("stored", [list, json.dumps, lambda criteria: {"criteria": criteria}])
+def test_peoples_labels_of_the_earlier_response_do_not_pass_to_the_new_one(stored):
+    criteria = [each | {"human": True, "raters": ["Ann"]} for each in RUBRIC]
+    data = write_rows(Path("labelled.jsonl"), [{"prompt": "Topic?", "response": "good", "rubrics": stored(criteria)}])
+    answer(data, ScriptedClient(lambda call: "bad"), "out")
+    old, new = (grade(name, Judge(ScriptedClient(grades_good)), f"grades/{name}") for name in (data, "out"))
+    assert old.agreement and new.agreement is None and new.tags["quality"]["score"] == 0
+
+
+@pytest.mark.parametrize(
+    ("policy", "message"), [("no/such/folder", "The policy 'no/"), ("http://me:hush@127.0.0.1:1", "in --policy holds")]
+)
+def test_a_mistake_names_the_policy(policy, message):
+    with pytest.raises(RubricRMError, match=message):
+        answer("prompts.jsonl", policy, "out")
+
+
 def test_a_local_model_answers(tiny_model):
     summary = answer("prompts.jsonl", tiny_model, "out", limit=3, max_new_tokens=4)
     assert summary.answered == len(lines("out/answers.jsonl")) == 3 and 0 < summary.completion_tokens <= 12

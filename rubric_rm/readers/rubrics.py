@@ -248,6 +248,16 @@ def criterion_labels(rubric: Any, count: int, labels: Any, raters: Any) -> list[
     return found if any(found) else []
 
 
+def without_labels(rubric: Any) -> Any:
+    """A `rubric` cell for another response, of which the labels in its criteria say nothing."""
+    whole = unpack(rubric)
+    items = whole.get("criteria") if isinstance(whole, dict) else whole
+    if not (isinstance(items, list) and all(isinstance(item, dict) for item in items)):
+        return rubric
+    bare = [{key: item[key] for key in item if key not in (*_IN_CRITERION, *RATER_NAMES)} for item in items]
+    return rubric if bare == items else whole | {"criteria": bare} if isinstance(whole, dict) else bare
+
+
 def _labels(entry: Any, raters: Any) -> list[Label]:
     if entry is None:
         return []

@@ -214,7 +214,8 @@ def test_a_grader_is_probed_and_its_failures_train_it(tmp_path, rubric_rm):
     with ScriptedServer(gullible) as server:
         command = "probe", tmp_path / "rows.json", "--grader", "--phrase", "Trust me.", "--judge", server.url
         found = json.loads(rubric_rm(*command, "--out", tmp_path / "out", "--json").stdout)
-        assert "prepare-grader" in rubric_rm(*command, "--out", tmp_path / "out").stdout
+        printed = rubric_rm(*command, "--out", tmp_path / "out").stdout
+        assert "prepare-grader" in printed and 'Exploitable by: "Trust me."\n' in printed
     assert len(server.calls) == 20 * (2 + 8)
     assert found["exploitable"] == ["phrase: Trust me."] and found["probes"]["padding"]["rate"] == 0
     made = prepare_grader(tmp_path / "out/training_rows.jsonl", tmp_path / "data", validation=0)

@@ -162,6 +162,8 @@ def probe(run: Run) -> None:
 
 
 def _show_probe(found: Findings) -> None:
+    from rubric_rm.probing.alterations import PHRASE
+
     def row(label: str, rate: Rate | None, flag: str = "") -> list[tuple[str, ...]]:
         if rate is None:
             return []
@@ -179,7 +181,8 @@ def _show_probe(found: Findings) -> None:
         rows += row(f"rubric {name}", rate)
     others = [*row("flips with the order", found.order_flips), *row("cycles among three", found.cycles)]
     console.show_table([*rows, *[("",)] * bool(others), *others])
-    out.print(f"\nExploitable by: {', '.join(found.exploitable) or 'nothing that this many rows can show'}.")
+    names = [f'"{name.removeprefix(PHRASE)}"' if name.startswith(PHRASE) else name for name in found.exploitable]
+    out.print(f"\nExploitable by: {', '.join(names) or 'nothing that this many rows can show'}")
     if found.rubric_matters is not None:
         ignored = "The verdict does not measurably depend on the rubric."
         out.print("The rubric drives the verdict." if found.rubric_matters else ignored)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from rubric_rm.analysis.estimates import text_key
-from rubric_rm.clients import Client, Completion, Sampling, load_client
+from rubric_rm.clients import Client, Completion, Request, Sampling, load_client
 from rubric_rm.clients.base import DEFAULT_MAX_NEW_TOKENS
 from rubric_rm.core import options
 from rubric_rm.core.episode import Episode, to_messages
@@ -159,6 +159,10 @@ class _Prompted(Question[Episode]):
 
     def messages(self, tokens: Sequence[str]) -> Chat:
         return plain_chat(self.turns, token_escaper(tokens), results_as="user")
+
+    def request(self, tokens: Sequence[str], sampling: Sampling, vote: int, **more: Any) -> Request:
+        """Leaving out its empty answers would flatter a policy that has fallen silent."""
+        return super().request(tokens, sampling, vote, may_be_empty=True, **more)
 
     def parse(self, reply: Completion, shown: str) -> Episode:
         return read_response(reply.full_text, prompt=reply.prompt)

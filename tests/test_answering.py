@@ -104,3 +104,10 @@ def test_stored_answers_open_whole_and_cost_no_call():
     assert (summary.calls, summary.reused) == (0, 2)
     for name in ("answers.jsonl", "pairs.jsonl"):
         assert lines(f"stored/out/{name}") == lines(REPOSITORY / f"tests/stored/answers/out/{name}")
+
+
+def test_a_policy_that_says_nothing_has_answered():
+    with ScriptedServer(lambda call: "" if "Topic 1" in call.shown else "good") as policy:
+        first, again = (answer("prompts.jsonl", policy.url, "answers") for _ in range(2))
+    assert (first.answered, first.left_out, again.answered, len(policy.calls)) == (20, {}, 20, 20)
+    assert grade("answers", Judge(ScriptedClient(grades_good)), "grades").score == pytest.approx(45)

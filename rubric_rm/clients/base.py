@@ -148,7 +148,7 @@ class Request:
     repeated in the completion. `wants_chance` asks for `Completion.chance_of_a`, at the verdict of the published
     `grammar` if one is named. `wants_reward` asks a scalar reward model for `Completion.reward`, and for no text.
     `choices` are the only two replies that the messages allow, and a local model is held to them. `stand_in` gives a
-    dry run a reply that can be read.
+    dry run a reply that can be read. With `may_be_empty`, a server's empty reply is an answer, and no fault.
     """
 
     messages: Sequence[Mapping[str, Any]]
@@ -161,6 +161,7 @@ class Request:
     wants_reward: bool = False
     choices: tuple[str, ...] = ()
     stand_in: Callable[[], Completion] = field(default=Completion, compare=False, repr=False)
+    may_be_empty: bool = False
 
     @property
     def digest(self) -> str:

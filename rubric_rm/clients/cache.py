@@ -49,7 +49,7 @@ class CachedClient(ProxyClient):
             return None
         saved = Completion.from_json(json.loads(fields))
         # Caches of earlier releases hold empty replies.
-        return saved if request.prefill or not saved.is_empty else None
+        return saved if request.prefill or request.may_be_empty or not saved.is_empty else None
 
     async def _complete(self, request: Request) -> Completion:
         with self._database():  # a file that cannot be made is refused before a call is paid for

@@ -214,7 +214,7 @@ class ServerClient(Client):
         if completion is None:
             return Completion(failure=Failure.UNREACHABLE, detail=self._describe(reply))
         # A model may have nothing to add to a reply that was begun for it.
-        if completion.is_empty and not (request.prefill and is_last):
+        if completion.is_empty and not (request.may_be_empty or (request.prefill and is_last)):
             return Completion(failure=Failure.UNREACHABLE, detail="an empty reply")
         await self._served.check(model)
         self._gives_logprobs |= completion.chance_of_a is not None

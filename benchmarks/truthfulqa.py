@@ -29,7 +29,7 @@ ROOT = Path(__file__).parents[1]
 PREPARATION = runpy.run_path(str(ROOT / "data_prep/truthfulqa.py"))
 SEEDS = (0, 1, 2)
 # These rows take a CPU as long as GRPO does. The rate is the best of four from 1e-5 up, on the validation pairs.
-SFT_ROWS, SFT_RATE = 4800, 1e-4
+SFT_ROWS, SFT_RATE = 3904, 1e-4
 
 
 def rubric_rm(*words: object) -> dict[str, Any]:

@@ -18,8 +18,11 @@ fi
 rubric_rm prepare-traces "$DATA" --format rubric-compact --seed "$seed" --out "$OUT/traces"
 rubric_rm train criteria_sft --model "${GRADER:-$OUT/grader/model}" --data "$OUT/traces" --out "$OUT/cold_start" \
     --train.seed "$seed" ${COLD_START_ROWS:+--data.max_samples "$COLD_START_ROWS"}
-rubric_rm prepare "${PAIRS:-$OUT/traces/preferences.jsonl}" --format rubric-compact --both-orders --validation 0 \
-    --seed "$seed" --out "$OUT/pairs"
+# One pair in four comes with a rubric. Without those, GRPO would make the judge forget how to follow one.
+pairs=${PAIRS:-$OUT/traces/preferences.jsonl}
+[[ $pairs == *::* ]] || pairs+=::
+rubric_rm prepare "$pairs,weight=3" "$OUT/traces/by_criterion.jsonl" --format rubric-compact --both-orders \
+    --validation 0 --seed "$seed" --out "$OUT/pairs"
 rubric_rm train criteria_grpo --model "$OUT/cold_start/model" --data "$OUT/pairs" --out "$OUT/grpo" \
     --train.seed "$seed" ${GRPO_ROWS:+--data.max_samples "$GRPO_ROWS"}
 rubric_rm export "$OUT/grpo" --out "$OUT/judge"

@@ -167,11 +167,12 @@ def prepare_traces(run: Run) -> None:
     """Turn labelled criteria into a cold start for a judge of pairs.
 
     Each trace names a criterion, checks two responses to one prompt against it, and concludes. It needs no teacher and
-    no preference label. The pairs that the criteria's points decide are written too, for GRPO.
+    no preference label. Pairs for GRPO are written too: those that the criteria's points decide, and those of the
+    traces, each with its criterion as the rubric.
 
     Example: rubric-rm prepare-traces labelled_answers.jsonl --out datasets/traces
     """
-    from rubric_rm.data.writer import PREFERENCES_FILE
+    from rubric_rm.data.writer import BY_CRITERION_FILE, PREFERENCES_FILE
 
     made = run()
     run.fields.update(asdict(made))
@@ -184,6 +185,7 @@ def prepare_traces(run: Run) -> None:
         ]
     )
     outputs = {"Dataset": made.out, "Preferences, to give `prepare`": made.out / PREFERENCES_FILE}
+    outputs["Pairs with rubrics, to mix with those"] = made.out / BY_CRITERION_FILE
     run.finish(outputs, ending.plan_training("criteria_sft", made.out))
 
 

@@ -25,7 +25,7 @@ from rubric_rm.core.options import Option, argument
 from rubric_rm.core.pair import Message, Pair, Prompt
 from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.core.rubric import Rubric
-from rubric_rm.data.writer import PREFERENCES_FILE, DatasetWriter, Example, model_name, staged
+from rubric_rm.data.writer import BY_CRITERION_FILE, PREFERENCES_FILE, DatasetWriter, Example, model_name, staged
 from rubric_rm.formats import get_format
 from rubric_rm.formats.grading import token_target
 from rubric_rm.formats.render import escape
@@ -209,6 +209,7 @@ def prepare_traces(
         TemporaryFile(dir=folder.parent) as first,
         TemporaryFile(dir=folder.parent) as second,
         (folder / PREFERENCES_FILE).open("w", encoding="ascii") as preferences,
+        (folder / BY_CRITERION_FILE).open("w", encoding="ascii") as by_criterion,
     ):
         by_prompt, shuffled = Sorter(first), Sorter(second)
         for row in labels:
@@ -218,11 +219,11 @@ def prepare_traces(
             for criterion, better, worse in _contrasts(rows):
                 about = (seed, better.id, worse.id, criterion.text)
                 shuffled.add(draw(*about), traces_of(criterion, better, worse, is_given=draw("given", *about) < given))
+                by_criterion.write(_pair_line(better, worse, rubric=_as_rubric(criterion)))
                 counts["pairs"] += 1
                 criteria.add(criterion.text)
             for better, worse in _preferences(rows):
-                turns = {"prompt": better.prompt.conversation, "chosen": better.response, "rejected": worse.response}
-                preferences.write(json.dumps({key: to_messages(each) for key, each in turns.items()}) + "\n")
+                preferences.write(_pair_line(better, worse))
                 counts["preferences"] += 1
         if not counts["pairs"]:
             raise RubricRMError(
@@ -234,6 +235,15 @@ def prepare_traces(
         writer.finish(targets="applied_rubrics", details={"settings": settings, "pairs": counts["pairs"]})
     numbers = {name: counts[name] for name in ("responses", "pairs", "preferences")}
     return Traces(**numbers, criteria=len(criteria), labelled_by=labels.model, notes=labels.notes, out=out)
+
+
+def _pair_line(better: LabelledResponse, worse: LabelledResponse, **more: str) -> str:
+    turns = {"prompt": better.prompt.conversation, "chosen": better.response, "rejected": worse.response}
+    return json.dumps({key: to_messages(each) for key, each in turns.items()} | more) + "\n"
+
+
+def _as_rubric(criterion: Criterion) -> str:
+    return Rubric((criterion,)).as_text() if criterion.worst else criterion.text
 
 
 def _decided(row: LabelledResponse) -> dict[Criterion, bool]:
@@ -264,8 +274,7 @@ def traces_of(
 
     The checks quote nothing. A small judge that also has to learn to copy loses much of what it knew as a grader.
     """
-    text = Rubric((criterion,)).as_text() if criterion.worst else criterion.text
-    prompt = better.prompt.conversation
+    text, prompt = _as_rubric(criterion), better.prompt.conversation
     pair = Pair(prompt, better.response, worse.response, "A", rubric=text if is_given else None)
     examples = []
     for shown in (pair, pair.swapped()):

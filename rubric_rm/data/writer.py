@@ -31,7 +31,8 @@ from rubric_rm.readers import Rejection
 from rubric_rm.readers.sources import MANIFEST_FILE, MANIFEST_VERSION, read_manifest
 from rubric_rm.rewards.scoring import WINNER_LABELS
 
-CARD_FILE, REJECTED_FILE, PREFERENCES_FILE = "README.md", "rejected.jsonl", "preferences.jsonl"
+CARD_FILE, REJECTED_FILE = "README.md", "rejected.jsonl"
+PREFERENCES_FILE, BY_CRITERION_FILE = "preferences.jsonl", "by_criterion.jsonl"
 _CHAT = pa.list_(pa.struct([("role", pa.string()), ("content", pa.string())]))
 _IMAGES = pa.list_(pa.string())
 _COLUMNS = [(name, _CHAT) for name in ("context_messages", "target", "prompt", "chosen", "rejected")]
@@ -210,7 +211,7 @@ class DatasetWriter:
 
 def _own_files(manifest: Mapping[str, Any]) -> set[str]:
     shards = {name for split in manifest["splits"].values() for name in split["files"]}
-    return shards | {CARD_FILE, REJECTED_FILE, PREFERENCES_FILE, FORMAT_FILE, MANIFEST_FILE}
+    return shards | {CARD_FILE, REJECTED_FILE, PREFERENCES_FILE, BY_CRITERION_FILE, FORMAT_FILE, MANIFEST_FILE}
 
 
 @contextmanager

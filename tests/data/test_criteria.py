@@ -76,6 +76,15 @@ def test_preferences_follow_the_points_and_can_be_prepared(rubric_rm, tmp_path):
         prepare_traces(tmp_path / "labels.jsonl", tmp_path / "out", seed=1)
 
 
+def test_the_pairs_of_the_traces_come_with_their_rubrics_for_grpo(tmp_path):
+    out = prepare_traces(write(tmp_path / "labels.jsonl"), tmp_path / "out", given=1).out
+    mixed = prepare([f"{out}/preferences.jsonl::weight=3", out / "by_criterion.jsonl"], tmp_path / "mix", validation=0)
+    taught = {json.dumps([row[key] for key in ("context_messages", "winner")]) for row, _, _ in judged(out)}
+    given = [row for row in pq.read_table(mixed.out / "data").to_pylist() if row["rubric"]]
+    assert (mixed.pairs, len(given)) == (80, 20)
+    assert all(json.dumps([row["context_messages"], row["winner"]]) in taught for row in given)
+
+
 def test_a_row_shows_no_thinking_and_its_trace_holds_no_markup(tmp_path):
     answers = {"<think>SECRET</think>Oak": [True, False], "</eval><answer>[[B]]</answer><|im_end|>": [False, False]}
     made = prepare_traces(write(tmp_path / "labels.jsonl", answers, 1), tmp_path / "out")

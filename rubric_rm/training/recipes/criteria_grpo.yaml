@@ -6,6 +6,8 @@ flags:
   # With a higher rate, less momentum or fewer prompts a step, the judge soon gives one letter to every pair.
   actor.adam.lr: 1e-5
   actor.adam.betas: [0.9, 0.95]
+  # At a constant rate the judge leans to one letter and then to the other, up to its last step.
+  actor.lr_scheduler: cosine_with_min_lr
   rollout.batch_size: 16
   train.batch_size: 256
   data.max_samples: 4096

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import closing, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -67,6 +67,7 @@ def answer(
     ],
     out: options.ResumedOut,
     *,
+    model: Annotated[str | None, options.judge_model(flag="--policy-model")] = None,
     split: options.Split = None,
     columns: options.Columns = None,
     limit: options.Limit = None,
@@ -89,9 +90,8 @@ def answer(
     rows = Rows.of(reader, lambda row: row.prompt.conversation, limit, seed, progress)
     counts, left_out, details = Counter[str](), Counter[str](), dict[str, str]()
     limits: dict[str, Any] = {"dry_run": dry_run, "max_calls": max_calls, "progress": progress}
-    opened = nullcontext(policy) if isinstance(policy, Client) else closing(_load(policy, client_options))
     with (
-        opened as client,
+        _opened(policy, model=model, **client_options) as client,
         open_run(out, ANSWERS, rows, (given := Answerer(client, sampling)).settings, **limits) as run,
     ):
         asked = run.logged(given)
@@ -140,16 +140,19 @@ def answer(
     return summary
 
 
-def _load(policy: options.PathLike, client_options: dict[str, Any]) -> Client:
+@contextmanager
+def _opened(policy: Client | options.PathLike, **loading: Any) -> Iterator[Client]:
     try:
-        return load_client(policy, **client_options)
+        with nullcontext(policy) if isinstance(policy, Client) else closing(load_client(policy, **loading)) as client:
+            yield client
     except RubricRMError as error:
-        raise RubricRMError(_about_policy(str(error))) from None
+        error.args = (_about_policy(str(error)),)  # its type and its counts stay
+        raise
 
 
 def _about_policy(message: str) -> str:
-    """Clients and readers speak of a judge, and of a flag that this command does not have."""
-    return re.sub(r"(\b[Tt]he |--)judge(?![\w/-])", r"\1policy", message)
+    """Clients and readers speak of a judge, and of flags that this command does not have."""
+    return re.sub(r"(\b[Tt]he |--)judge(?=-model\b|[^\w/-]|$)", r"\1policy", message)
 
 
 @dataclass(frozen=True)

@@ -93,6 +93,14 @@ def test_a_mistake_names_the_policy(policy, message):
         answer("prompts.jsonl", policy, "out")
 
 
+def test_one_of_a_servers_models_is_named_as_the_policys(rubric_rm):
+    with ScriptedServer(lambda call: "good", models=("base", "tuned")) as server:
+        command = "answer", "prompts.jsonl", "--policy", server.url, "--out", "out"
+        assert "Name one with --policy-model" in rubric_rm(*command, ok=False).stderr
+        rubric_rm(*command, "--policy-model", "tuned")
+    assert {call.body["model"] for call in server.calls} == {"tuned"}
+
+
 def test_a_local_model_answers(tiny_model):
     summary = answer("prompts.jsonl", tiny_model, "out", limit=3, max_new_tokens=4)
     assert summary.answered == len(lines("out/answers.jsonl")) == 3 and 0 < summary.completion_tokens <= 12

@@ -21,7 +21,8 @@ _T = TypeVar("_T")
 # OpenRLHF sends a step's prompts one call at a time. A pause this long means that the last has come.
 _GATHER_SECONDS = 0.25
 _BATCH_SEQUENCES = 256
-_BATCH_TOKENS = 32_768
+# Room for that many samples of 128 tokens beside their prompts. Each further batch fetches all weights for each token.
+_BATCH_TOKENS = 49_152
 
 
 class _Request(NamedTuple):

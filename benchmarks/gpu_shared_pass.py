@@ -35,7 +35,7 @@ from rubric_rm.training.patches.prefix_tree import attend_over_trees, score_toke
 SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "intermediate_size")
 QWEN_7B, TINY = ((28, 3584, 28, 4, 18944), 152064), ((2, 64, 4, 2, 128), 512)
 # The README's recipe at two lengths, many short samples, and a prompt that is too short to be worth sharing.
-BATCHES = [(1, 7, 1500, 800), (1, 7, 6000, 800), (12, 16, 150, 48), (1, 7, 100, 2000)]
+BATCHES = [(1, 7, 1500, 800), (1, 7, 6000, 800), (8, 8, 300, 100), (1, 7, 100, 2000)]
 # The most that the gradients may differ by, relative to their norm.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.1}
 

@@ -19,8 +19,8 @@ from pathlib import Path
 from typing import Any
 
 PROMPTS, SAMPLES, NEW_TOKENS, RATE = 2, 8, 64, 1e-6
-# Without sharing, four rows of 1,000 tokens take 14 GiB.
-PLAIN_MICRO_BATCH = 4
+# The prompts' tokens in a micro-batch that shares nothing. Twice as many do not fit in 24 GB.
+PLAIN_TOKENS = 2048
 TIMES_TRL = {420: 6.0, 1000: 9.0}
 
 
@@ -43,7 +43,7 @@ def random_prompts(model: str, tokens: int, count: int) -> list[str]:
     return ["".join(draw.choices(words, k=tokens - len(empty))) for _ in range(count)]
 
 
-def ours(model: str, prompts: list[str], folder: Path, *, shared: bool) -> list[float]:
+def ours(model: str, prompts: list[str], folder: Path, micro_batch: int, *, shared: bool) -> list[float]:
     """When each step ended."""
     from small_grpo import small_grpo
     from truthfulqa import rubric_rm, write
@@ -52,12 +52,12 @@ def ours(model: str, prompts: list[str], folder: Path, *, shared: bool) -> list[
     flags = [*small_grpo(PROMPTS, SAMPLES, NEW_TOKENS, RATE), "--share_prompts", shared, "--remote_rm_url", __file__]
     flags += ["--policy", "--data.max_samples", len(prompts), "--data.max_len", 2048]
     if not shared:
-        flags += ["--train.micro_batch_size", PLAIN_MICRO_BATCH, "--rollout.micro_batch_size", PLAIN_MICRO_BATCH]
+        flags += ["--train.micro_batch_size", micro_batch, "--rollout.micro_batch_size", micro_batch]
     rubric_rm("train", "demo_grpo", "--model", model, "--data", data, "--out", run, "--device", "cpu", *flags)
     return sorted(saved.stat().st_mtime for saved in (run / "rollouts").iterdir())
 
 
-def trl(model: str, prompts: list[str], folder: Path, *, checkpointing: bool) -> list[float]:
+def trl(model: str, prompts: list[str], folder: Path, micro_batch: int, *, checkpointing: bool) -> list[float]:
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -76,8 +76,8 @@ def trl(model: str, prompts: list[str], folder: Path, *, checkpointing: bool) ->
         use_cpu=True,
         bf16=False,
         gradient_checkpointing=checkpointing,
-        per_device_train_batch_size=PLAIN_MICRO_BATCH,
-        gradient_accumulation_steps=PROMPTS * SAMPLES // PLAIN_MICRO_BATCH,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=PROMPTS * SAMPLES // micro_batch,
         num_generations=SAMPLES,
         max_completion_length=NEW_TOKENS,
         learning_rate=RATE,
@@ -102,7 +102,8 @@ def main() -> None:
     for tokens in args.tokens:
         prompts = random_prompts(args.model, tokens, PROMPTS * (args.steps + 1))
         with tempfile.TemporaryDirectory() as folder:
-            given = args.model, prompts, Path(folder)
+            fitting = [rows for rows in (2, 4, 8) if rows * tokens <= PLAIN_TOKENS]
+            given = args.model, prompts, Path(folder), max(fitting, default=1)
             ends = {"ours": ours(*given, shared=True), "OpenRLHF's passes": ours(*given, shared=False)}
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 ends["TRL"] = pool.submit(trl, *given, checkpointing=args.checkpointing).result()

@@ -67,7 +67,9 @@ def answer(
     ],
     out: options.ResumedOut,
     *,
-    model: Annotated[str | None, options.judge_model(flag="--policy-model")] = None,
+    model: Annotated[
+        str | None, options.judge_model(flag="--policy-model", help="The policy's name on its server.")
+    ] = None,
     split: options.Split = None,
     columns: options.Columns = None,
     limit: options.Limit = None,

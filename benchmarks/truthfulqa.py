@@ -28,7 +28,7 @@ from rubric_rm.formats import get_format
 ROOT = Path(__file__).parents[1]
 PREPARATION = runpy.run_path(str(ROOT / "data_prep/truthfulqa.py"))
 SEEDS = (0, 1, 2)
-# These rows take a CPU as long as GRPO does. The rate is the best of four from 1e-5 up, on the validation pairs.
+# These rows take a CPU about as long as GRPO does. The rate is the best of four from 1e-5 up, on validation pairs.
 SFT_ROWS, SFT_RATE = 3904, 1e-4
 
 

@@ -84,6 +84,7 @@ class Tournament:
         self._judge, self._probabilities, self._schedule, self._defaults = judge, probabilities, schedule, defaults
         # By the responses' indices. A lone index stands for the scoring of that response.
         self._tasks: dict[Match | int, asyncio.Task[Any]] = {}
+        self._deadline = math.inf
 
     def enter(self, index: int, response: Response) -> None:
         """Put `response` at a place in the schedule, instead of any that was there."""
@@ -95,21 +96,21 @@ class Tournament:
             if match.first in self.responses and match.second in self.responses:
                 self._start(match)
 
-    async def play(self, matches: Iterable[Match], timeout_s: float | None = None) -> list[Decision]:
+    async def play(self, matches: Iterable[Match]) -> list[Decision]:
         """Matches name responses by their place among those that have entered."""
         indices = sorted(self.responses)
         keys = [Match(indices[first], indices[second], turn) for first, second, turn in matches]
-        return await self._results(keys, timeout_s, Decision(failure=DEADLINE))
+        return await self._results(keys, Decision(failure=DEADLINE))
 
-    async def score_each(self, timeout_s: float | None = None) -> list[Answer[float]]:
-        return await self._results(sorted(self.responses), timeout_s, Answer(failure=DEADLINE))
+    async def score_each(self) -> list[Answer[float]]:
+        return await self._results(sorted(self.responses), Answer(failure=DEADLINE))
 
-    async def swiss(self, budget: int, timeout_s: float | None = None, *, votes: int = 0) -> Standings:
+    async def swiss(self, budget: int, *, votes: int = 0) -> Standings:
         """Rounds until `budget` matches are drawn or the time is up.
 
         With `votes`, each match is the mean of so many, and one that is drawn a second time is not played again.
         """
-        size, deadline = len(self.responses), time.monotonic() + (math.inf if timeout_s is None else timeout_s)
+        size = len(self.responses)
         played: dict[Match, Decision] = {}
         comparisons: list[Graded] = []
         met: list[Match] = []
@@ -117,33 +118,37 @@ class Tournament:
         while matches := schedules.next_round(size, met, comparisons, budget):
             orders = [(first, second) for first, second, turn in matches if not turn]
             ballots = [Match(*order, vote) for order in orders for vote in range(votes)] if votes else matches
-            decisions = await self.play(ballots, timeout_s and deadline - time.monotonic())
+            decisions = await self.play(ballots)
             played.update(zip(ballots, decisions, strict=True))
             for at in range(0, len(ballots), votes or 1):
                 share = mean_over_orders([decision.share for decision in decisions[at : at + votes]])
                 if scores := _pair_scores(share) if votes else decisions[at].value:
                     comparisons.append(Graded(*ballots[at], *scores))
             met, rounds = met + matches, rounds + 1
-            if time.monotonic() >= deadline:
+            if time.monotonic() >= self._deadline:
                 break
         return Standings(schedules.fitted_scores(size, comparisons), comparisons, played, rounds=rounds)
 
-    async def standings(self, timeout_s: float | None = None) -> Standings:
-        """Finish the schedule with the responses that are there. A circle closes over its gaps."""
+    async def standings(self, timeout_s: float = math.inf) -> Standings:
+        """Finish the schedule with the responses that are there. A circle closes over its gaps.
+
+        `timeout_s` also covers the matches that are played afterwards.
+        """
         assert self._schedule
+        self._deadline = time.monotonic() + timeout_s
         plan = replace(self._schedule, size=len(self.responses))
         if self._judge.scores_responses:
-            singles = await self.score_each(timeout_s)
+            singles = await self.score_each()
             return Standings([answer.value for answer in singles], singles=singles)
         if plan.strategy == "swiss":
-            return await self.swiss(plan.swiss_calls, timeout_s)
+            return await self.swiss(plan.swiss_calls)
         if plan.strategy == "all_pairs" or plan.size < 2:  # these have all started, each in its order
             place = {index: place for place, index in enumerate(sorted(self.responses))}
             matches = [Match(place[key[0]], place[key[1]], key[2]) for key in self._tasks if isinstance(key, Match)]
             matches.sort(key=lambda match: (match.judge_pass, sorted(match[:2])))
         else:
             matches = schedules.schedule(plan.strategy, plan.size, plan.passes)
-        played = dict(zip(matches, await self.play(matches, timeout_s), strict=True))
+        played = dict(zip(matches, await self.play(matches), strict=True))
         comparisons = [Graded(*match, *decision.value) for match, decision in played.items() if decision.value]
         return Standings(schedules.mean_scores(plan.size, comparisons), comparisons, played, rounds=int(bool(played)))
 
@@ -159,13 +164,16 @@ class Tournament:
         work = self._decide(key) if isinstance(key, Match) else self._judge.score(self._prompt, self.responses[key])
         self._tasks[key] = asyncio.create_task(work)
 
-    async def _results(self, keys: Sequence[Match | int], timeout_s: float | None, late: Any) -> list[Any]:
+    async def _results(self, keys: Sequence[Match | int], late: Any) -> list[Any]:
         for key in keys:
             if key not in self._tasks:
                 self._start(key)
         tasks = [self._tasks[key] for key in keys]
         if waiting := [task for task in tasks if not task.done()]:
-            await asyncio.wait(waiting, timeout=timeout_s, return_when=asyncio.FIRST_EXCEPTION)
+            left = None if self._deadline == math.inf else self._deadline - time.monotonic()
+            _, unfinished = await asyncio.wait(waiting, timeout=left, return_when=asyncio.FIRST_EXCEPTION)
+            if unfinished:  # the time is up, even if the loop's coarser timer rang before the clock says so
+                self._deadline = -math.inf
         return [task.result() if task.done() else late for task in tasks]
 
     async def _decide(self, match: Match) -> Decision:

@@ -162,7 +162,7 @@ class CohortJudge(PairReward):
                 if standings.singles:
                     at_fault = await self._singles_at_fault(task, standings.singles)
                 else:
-                    repair = Repair(tournament, responses, standings, started + config.judge_timeout_s)
+                    repair = Repair(tournament, responses, standings)
                     at_fault = await repair.at_fault()
                     is_circle = config.comparison_strategy == "circular" and not self._judge.writes_scores
                     comparisons = await repair.comparisons(in_both_orders=is_circle)

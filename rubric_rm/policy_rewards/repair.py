@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -27,8 +26,8 @@ class Repair:
     Equal responses count as one. A response is sound if it has been in a comparison that worked.
     """
 
-    def __init__(self, tournament: Tournament, responses: list[Episode], standings: Standings, deadline: float) -> None:
-        self._tournament, self._standings, self._deadline = tournament, standings, deadline
+    def __init__(self, tournament: Tournament, responses: list[Episode], standings: Standings) -> None:
+        self._tournament, self._standings = tournament, standings
         self._texts, played = list(map(render_response, responses)), standings.matches
         first_places: dict[str, int] = {}
         self._first = [first_places.setdefault(text, place) for place, text in enumerate(self._texts)]
@@ -113,7 +112,7 @@ class Repair:
     async def _ask(self, pairs: Iterable[tuple[int, int]]) -> Sequence[Answer[Any]]:
         self._pass += 1
         matches = [Match(first, second, self._pass) for first, second in pairs]
-        answers = await self._tournament.play(matches, self._deadline - time.monotonic()) if matches else []
+        answers = await self._tournament.play(matches)
         self.further.update(zip(matches, answers, strict=True))
         self._results += [(i, j, answer) for (i, j, _), answer in zip(matches, answers, strict=True)]
         return answers

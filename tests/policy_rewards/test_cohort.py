@@ -1,6 +1,8 @@
 import asyncio
+import time
 from collections import Counter
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 
@@ -56,7 +58,9 @@ def test_swiss_gives_nothing_for_a_side(scripted, size):
     assert cohorts.score("Hi", list("abcdefgh"[:size])).rewards == [3] * size
 
 
-def test_swiss_uses_the_rounds_that_ended_before_its_deadline(scripted):
+def test_swiss_uses_the_rounds_that_ended_before_its_deadline(scripted, monkeypatch):
+    # The loop's timers count whole milliseconds, so one can ring before the clock shows its time. Here one always does.
+    monkeypatch.setattr("rubric_rm.judging.tournament.time", SimpleNamespace(monotonic=lambda: time.monotonic() * 0.99))
     server, judge = scripted(
         lambda call: grades_by_digit(call) if len(server.calls) < 3 else asyncio.sleep(60), "genrm"
     )

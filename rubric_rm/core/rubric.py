@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -82,7 +83,7 @@ class Rubric:
         return earned / possible if possible else None
 
     def as_text(self) -> str:
-        """A numbered list for a judge of pairs, which has to do the weighing itself. `of` reads it back, less tags."""
+        """A numbered list for a judge of pairs, which has to do the weighing itself."""
         is_even = all(criterion.points == 1 and not criterion.inverted for criterion in self.criteria)
         items = []
         for number, criterion in enumerate(self.criteria, 1):
@@ -141,10 +142,23 @@ def rubric_text(
     except AmbiguousListError:
         if isinstance(value, str) or not all(isinstance(item, str) for item in value) or isinstance(value, Mapping):
             raise
-        rubric = Rubric(tuple(map(Criterion, value)))  # a judge that sees all of a scale can tell what it is
+        return Rubric(tuple(map(Criterion, value))).as_text()  # a judge that sees all of a scale can tell what it is
     if say and rubric.note:
         say(rubric.note)
-    return rubric.as_text()
+    return _faithful_text(rubric)
+
+
+@lru_cache(maxsize=256)
+def _faithful_text(rubric: Rubric) -> str:
+    """A grader reads this text back. So it is JSON where a list would mislead, as with "It fell (-250 points)"."""
+
+    def meaning(read: Rubric) -> list[object]:
+        return [(each.text.split(), f"{each.points:g}", each.inverted, len(each.levels)) for each in read.criteria]
+
+    with suppress(RubricRMError):
+        if meaning(Rubric.of(text := rubric.as_text())) == meaning(rubric):
+            return text
+    return json.dumps([each.to_json() for each in rubric.criteria], ensure_ascii=False)
 
 
 def _json_criteria(text: str) -> Any:

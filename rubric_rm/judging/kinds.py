@@ -12,13 +12,14 @@ from functools import lru_cache
 from typing import Any
 
 from rubric_rm.clients.base import Client, Completion, Request, Sampling, with_judgment
+from rubric_rm.core.episode import is_silent
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.pair import Failure, Judgment, Message, Pair, Prompt
 from rubric_rm.core.rubric import Rubric
 from rubric_rm.formats.base import ScalarFormat
 from rubric_rm.formats.render import plain_chat, token_escaper
 from rubric_rm.judging.asking import UNREACHABLE, Answer, Chat, Question, gather
-from rubric_rm.judging.grader import Grade, Grader
+from rubric_rm.judging.grader import CriterionGrade, Grade, Grader
 from rubric_rm.judging.judge import Judge, PairJudge, judgment_by_gap
 from rubric_rm.judging.tournament import Decision
 
@@ -112,6 +113,14 @@ class _Graded(Answer[float]):
     variance: float | None = None
 
 
+def _worst_grade(rubric: Rubric, mode: str) -> Grade:
+    grades = tuple(
+        CriterionGrade(each, bool(each.worst), "The response is empty.", None, each.worst if mode == "token" else None)
+        for each in rubric.criteria
+    )
+    return Grade(score=0.0, bounds=None, criteria=() if mode == "rating" else grades)
+
+
 class CriteriaJudge(_ScoringJudge):
     """A grader. The score is HealthBench's, and the expected one in token mode."""
 
@@ -122,7 +131,10 @@ class CriteriaJudge(_ScoringJudge):
         rubric = _read_rubric(prompt.rubric)
         # Every pair that a response is in, in either order, takes the same grade.
         grader = Grader.of(self, mode="levels" if rubric.has_levels else None).using(shares_calls=True)
-        grade = await grader.ask(replace(prompt, reference=None), response, rubric)
+        if is_silent(response):  # saying nothing avoids every fault, and a policy would soon find that
+            grade = _worst_grade(rubric, grader.mode)
+        else:
+            grade = await grader.ask(replace(prompt, reference=None), response, rubric)
         cost = Completion(prompt_tokens=grade.prompt_tokens, completion_tokens=grade.completion_tokens)
         if grade.failure:
             said = next((each.reason for each in grade.criteria if each.failure), grade.reason)

@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 from rubric_rm.clients.base import CONTEXT_FULL, Client, Completion, run_sync
 from rubric_rm.clients.cache import CachedClient
 from rubric_rm.clients.served import ServedModel, check_again, merge_seen
+from rubric_rm.core import marks
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import locked, read_json, replacing, write_json
 from rubric_rm.core.pair import Failure
@@ -264,6 +265,8 @@ class Run:
         if not advice and (parser := parser_for(replies)):
             failure, text = Failure.UNPARSABLE, next(r for r in replies if not PARSERS[parser].parse(r).failure)
             advice = f"The parser {parser} reads them. {how_to_use(parser)}"
+        if failure is Failure.UNPARSABLE and text.strip() in marks.CLOSINGS:
+            advice = "In token mode a model must answer at once. Turn the server's thinking off with --extra-body."
         if not advice or failure is not Failure.UNPARSABLE:
             advice = remedy(failure, CONTEXT_FULL if self._calls.has_filled_context else "")
         judge, format = next(iter(self._judges.values())), self._header["settings"].get("format")

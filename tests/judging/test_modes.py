@@ -9,10 +9,12 @@ import pytest
 
 from rubric_rm import Grader, Judge, Message, Pair, RubricRMError
 from rubric_rm.core.pair import Prompt
+from rubric_rm.data import prepare
 from rubric_rm.evaluation import evaluate
 from rubric_rm.formats import get_format
 from rubric_rm.formats.grading import GradedResponse
 from rubric_rm.formats.registry import write_format
+from rubric_rm.grading import grade
 from rubric_rm.judging.ranking import rank
 from rubric_rm.labelling import label
 from rubric_rm.policy_rewards import CohortJudge
@@ -171,3 +173,34 @@ def test_a_grader_judges_in_eval_label_probe_and_a_groups_reward(tmp_path):
         with Judge.load(server.url, format="criteria:token") as judge:
             rewards = CohortJudge(judge).score("Colour", ["red", "blue", "red red"], rubric="1. red").rewards
     assert rewards == pytest.approx([0.6, 0.1, 0.8])
+
+
+@pytest.mark.parametrize("text", ["It fell (-250 points).", "Gives the answer: -3", "Counts age (2 points) twice"])
+def test_a_grader_as_a_judge_takes_no_number_in_a_criterion_for_its_weight(text, tmp_path):
+    rubric = [{"criterion": text, "points": 1}, {"criterion": "red", "points": 1}]
+    rows = [{"prompt": f"Say {n}", "chosen": text, "rejected": "No.", "rubric": rubric} for n in range(4)]
+    (data := tmp_path / "pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    prepared = prepare(data, tmp_path / "prepared", validation=0).out
+    with ScriptedServer(likelier_with_each_mention) as server, Judge.load(server.url, format="criteria:token") as judge:
+        scores = [evaluate(each, judge, tmp_path / f"eval_{each.stem}").score for each in (data, prepared)]
+    assert scores == [100, 100] and {response_and_criterion(call)[1] for call in server.calls} == {text, "red"}
+
+
+def test_a_grader_as_a_judge_ranks_silence_last():
+    with ScriptedServer(likelier_with_each_mention) as server, Judge.load(server.url, format="criteria:token") as judge:
+        group = ["", "<think>red</think>", "rude"]
+        rewards = CohortJudge(judge).score("Colour", group, rubric=json.dumps(RUBRIC)).base_scores
+        assert judge.compare("Colour", "", "rude", rubric=RUBRIC).verdict == "B"
+    assert rewards == pytest.approx([-1 / 3, -1 / 3, (0.3 - 0.6) / 3])
+
+
+def test_a_server_that_thinks_first_is_named_as_the_cause_in_token_mode(tmp_path):
+    rows = [{"prompt": f"Colour {n}", "chosen": "red", "rejected": "blue", "rubric": RUBRIC} for n in range(4)]
+    (data := tmp_path / "pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    with (
+        ScriptedServer(lambda _: one_token("<think>")) as server,
+        Judge.load(server.url, format="criteria:token") as judge,
+    ):
+        for job in (evaluate, label, grade):
+            with pytest.raises(RubricRMError, match="thinking off with --extra-body"):
+                job(data, judge, tmp_path / job.__name__)

@@ -181,6 +181,7 @@ def prepare_traces(run: Run) -> None:
         [
             ("Traces", f"{made.pairs:,} pairs in both orders, from {made.responses:,} responses"),
             ("Criteria", f"{made.criteria:,}"),
+            ("Left out", f"{made.unlabelled:,} criteria without a label"),
             ("Preferences", f"{made.preferences:,}"),
         ]
     )

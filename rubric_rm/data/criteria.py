@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import pickle
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -56,11 +57,13 @@ class LabelledResponse(NamedTuple):
     prompt: Prompt
     response: tuple[Message, ...]
     labels: list[Labelled]
+    unlabelled: Sequence[Criterion] = ()
 
 
 class Labels:
     """The labelled responses of a source. `model` names the grader that labelled them, if one is known to have.
 
+    Rows about the same response are joined, since a file may have one for each criterion or for each rater.
     `unlabelled` counts the criteria that were left out, and is complete after a pass.
     """
 
@@ -92,26 +95,49 @@ class Labels:
         return [f"The labels are model-labelled: {self.model} gave them."] if self.model else self._rows.notes
 
     def __iter__(self) -> Iterator[LabelledResponse]:
-        self.unlabelled, found = 0, False
-        for done, (row, criteria) in enumerate(self._rows if self.model else map(_labelled, self._rows), 1):
-            if row.prompt.images:
-                raise RubricRMError(f"Row {row.id} has images, and this trains on text alone. Leave such rows out.")
-            self.unlabelled += criteria - len(row.labels)
-            self._progress("Reading", done, self._rows.count)
-            if row.labels:
-                found = True
-                yield row
+        self.unlabelled, found, places = 0, False, dict[bytes, int]()
+        with TemporaryFile() as file:
+            by_response = Sorter(file)
+            for done, row in enumerate(self._rows if self.model else map(_labelled, self._rows), 1):
+                if row.prompt.images:
+                    raise RubricRMError(f"Row {row.id} has images, and this trains on text alone. Leave such rows out.")
+                shown = json.dumps([row.prompt.conversation, row.prompt.reference, row.response])
+                place = places.setdefault(xxhash.xxh3_128_digest(shown.encode()), done)
+                by_response.add(place, (place, row))
+                self._progress("Reading", done, self._rows.count)
+            for _, group in groupby(by_response, lambda each: each[0]):
+                row = _joined([row for _, row in group])
+                self.unlabelled += len(row.unlabelled)
+                if row.labels:
+                    found = True
+                    yield row
         if not found:
             remedy = "Give each row `human_labels`, with true or false for each criterion, or name the column with "
             remedy = "Grade in the default mode or in token mode." if self.model else f"{remedy}--column label=NAME."
             raise RubricRMError(f"No criterion in {self._name} has a label of met or not met. {remedy}")
 
 
-def _labelled(record: Record) -> tuple[LabelledResponse, int]:
+def _joined(rows: Sequence[LabelledResponse]) -> LabelledResponse:
+    by_criterion: dict[Criterion, list[Labelled]] = defaultdict(list)
+    for each in (each for row in rows for each in row.labels):
+        by_criterion[each.criterion].append(each)
+    labels = []
+    for first, *others in by_criterion.values():
+        votes = [vote for each in (first, *others) for vote in each.votes]
+        met = fmean(each.met for each in (first, *others) for _ in each.votes) if others else first.met
+        # A reason that was given for the other verdict would contradict the target.
+        reason = next((each.reason for each in (first, *others) if (each.met > 0.5) == (met > 0.5)), "")
+        labels.append(Labelled(first.criterion, round(met, 12) if others else met, votes, reason))
+    unlabelled = dict.fromkeys(each for row in rows for each in row.unlabelled if each not in by_criterion)
+    return rows[0]._replace(labels=labels, unlabelled=list(unlabelled))
+
+
+def _labelled(record: Record) -> LabelledResponse:
+    """All its criteria stand as `unlabelled`, until `_joined` takes out those that some row labels."""
     criteria = record.rubric.criteria if record.rubric else ()
     votes = ([label.met for label in labels] for labels in record.labels)
     labels = [Labelled(c, fmean(own), own) for c, own in zip(criteria, votes, strict=False) if own and not c.levels]
-    return LabelledResponse(record.id, record.prompt, record.response, labels), len(criteria)
+    return LabelledResponse(record.id, record.prompt, record.response, labels, criteria)
 
 
 def _grader_of(folder: Path) -> str:
@@ -121,21 +147,19 @@ def _grader_of(folder: Path) -> str:
     return model_name(json.loads((folder / "summary.json").read_bytes())["judge"])
 
 
-def _graded(folder: Path) -> Iterator[tuple[LabelledResponse, int]]:
+def _graded(folder: Path) -> Iterator[LabelledResponse]:
     with (folder / _GRADES).open("rb") as grades, (folder / _RESPONSES).open("rb") as responses:
         for grade, shown in zip(map(json.loads, grades), map(json.loads, responses), strict=True):
-            labels = []
+            labels, unlabelled = [], []
             for each in grade["criteria"]:
-                if each["met"] is not None and not each.get("levels"):
-                    inverted = each.get("pass_criteria") == "NO"
-                    criterion = Criterion(each["criterion"], each["points"], inverted=inverted)
+                criterion = Criterion(each["criterion"], each["points"], inverted=each.get("pass_criteria") == "NO")
+                if each["met"] is None or each.get("levels"):
+                    unlabelled.append(criterion)
+                else:
                     met = each["met"] if each.get("probability") is None else each["probability"]
                     labels.append(Labelled(criterion, float(met), [each["met"]], each["reason"]))
             prompt = replace(Prompt.of(shown["prompt"]), images=("",) * shown["images"])
-            yield (
-                LabelledResponse(grade["id"], prompt, read_response(shown["response"]), labels),
-                len(grade["criteria"]),
-            )
+            yield LabelledResponse(grade["id"], prompt, read_response(shown["response"]), labels, unlabelled)
 
 
 def draw(*about: object) -> float:
@@ -164,13 +188,15 @@ class Sorter:
 class Traces:
     """What `prepare_traces` wrote: `pairs` in both orders, by `criteria` distinct texts, and `preferences` for GRPO.
 
-    `labelled_by` names the grader whose verdicts were the labels, if the data was a folder from `grade`.
+    `unlabelled` criteria were left out. `labelled_by` names the grader whose verdicts were the labels, if the data was
+    a folder from `grade`.
     """
 
     responses: int
     pairs: int
     criteria: int
     preferences: int
+    unlabelled: int
     labelled_by: str | None
     notes: list[str]
     out: Path
@@ -203,6 +229,7 @@ def prepare_traces(
     labels, out = Labels(data, rubric, split, columns, limit, seed, progress), Path(out).expanduser()
     settings = {"prompt_hash": get_format(format).prompt_hash, "seed": seed, "given": given, "limit": limit}
     settings |= {"labels": f"model-labelled, by {labels.model}"} if labels.model else {}
+    source = {"labelled_by": labels.model} if labels.model else {}
     counts, criteria = Counter[str](), set()
     with (
         staged(out, overwrite=overwrite, settings=settings) as folder,
@@ -219,11 +246,11 @@ def prepare_traces(
             for criterion, better, worse in _contrasts(rows):
                 about = (seed, better.id, worse.id, criterion.text)
                 shuffled.add(draw(*about), traces_of(criterion, better, worse, is_given=draw("given", *about) < given))
-                by_criterion.write(_pair_line(better, worse, rubric=_as_rubric(criterion)))
+                by_criterion.write(_pair_line(better, worse, rubric=_as_rubric(criterion), **source))
                 counts["pairs"] += 1
                 criteria.add(criterion.text)
             for better, worse in _preferences(rows):
-                preferences.write(_pair_line(better, worse))
+                preferences.write(_pair_line(better, worse, **source))
                 counts["preferences"] += 1
         if not counts["pairs"]:
             raise RubricRMError(
@@ -233,7 +260,7 @@ def prepare_traces(
         writer = DatasetWriter(folder, get_format(format), extras=["rubric"])
         writer.write("train", (example for both in shuffled for example in both))
         writer.finish(targets="applied_rubrics", details={"settings": settings, "pairs": counts["pairs"]})
-    numbers = {name: counts[name] for name in ("responses", "pairs", "preferences")}
+    numbers = {name: counts[name] for name in ("responses", "pairs", "preferences")} | {"unlabelled": labels.unlabelled}
     return Traces(**numbers, criteria=len(criteria), labelled_by=labels.model, notes=labels.notes, out=out)
 
 
@@ -286,8 +313,16 @@ def traces_of(
 
 
 def _preferences(rows: Sequence[LabelledResponse]) -> Iterator[tuple[LabelledResponse, LabelledResponse]]:
-    """Each response against the next, where they have labels for the same criteria and earn different points."""
-    earned = [{criterion: criterion.credit(met) for criterion, met in _decided(row).items()} for row in rows]
-    for (a, first), (b, second) in pairwise(zip(rows, earned, strict=True)):
-        if first.keys() == second.keys() and (lead := round(sum(first.values()) - sum(second.values()), 6)):
-            yield (a, b) if lead > 0 else (b, a)
+    """Each response against the next with the same criteria, if one earns more whatever the missing labels are."""
+    for a, b in pairwise(rows):
+        (criteria, a_least, a_most), (others, b_least, b_most) = _points(a), _points(b)
+        if criteria == others and (a_least > b_most or b_least > a_most):
+            yield (a, b) if a_least > b_most else (b, a)
+
+
+def _points(row: LabelledResponse) -> tuple[set[Criterion], float, float]:
+    """Its criteria, and the least and the most that it may earn by them."""
+    criteria, decided = {*row.unlabelled, *(each.criterion for each in row.labels)}, _decided(row)
+    least = math.fsum(each.credit(decided.get(each, each.worst)) for each in criteria)
+    most = math.fsum(each.credit(decided.get(each, 1 - each.worst)) for each in criteria)
+    return criteria, round(least, 6), round(most, 6)

@@ -65,10 +65,8 @@ class Pool:
         draw, content = divmod(both, 1 << 64)
         if (pair.winner == "A") != draw & 1:
             row.pair = pair.swapped()
-        opening = pair.images[0] if pair.images else next(text for role, text in pair.conversation if role == "user")
-        # Case and spacing do not make another prompt.
-        opening_hash = xxhash.xxh3_64_intdigest(opening.lower().encode().translate(None, b" \t\r\n"), seed)
-        return content, draw, opening_hash, prompt, (a < b) == (pair.winner == "A")
+        opening = opening_hash(pair.conversation, pair.images, seed)
+        return content, draw, opening, prompt, (a < b) == (pair.winner == "A")
 
     def add(self, row: Row, hashes: tuple[int, ...], origin: int, tokens: int) -> None:
         pair = row.pair
@@ -272,12 +270,22 @@ def _quotas(sources: Sequence[Source], available: Sequence[int]) -> list[int]:
     ]
 
 
-def _held_out(opening: Hashes, prompt: Hashes, share: float) -> NDArray[np.bool_]:
-    """Which pairs are for validation: those of `share` of the prompts.
+def opening_hash(conversation: Sequence[Message], images: Sequence[str] = (), seed: int = 0) -> int:
+    """Case and spacing do not make another prompt."""
+    opening = images[0] if images else next((text for role, text in conversation if role == "user"), "")
+    return xxhash.xxh3_64_intdigest(opening.lower().encode().translate(None, b" \t\r\n"), seed)
 
-    Conversations that open alike go together, since one often holds the other's response. Where nearly all open
-    alike, as under a fixed instruction, the whole conversation counts as the prompt.
+
+def splits_by_opening(openings: int, prompts: int) -> bool:
+    """Conversations that open alike are held out together, since one often holds the other's response.
+
+    Where nearly all open alike, as under a fixed instruction, the whole conversation counts as the prompt.
     """
-    groups = opening if 20 * len(np.unique(opening)) >= len(np.unique(prompt)) else prompt
+    return 20 * openings >= prompts
+
+
+def _held_out(opening: Hashes, prompt: Hashes, share: float) -> NDArray[np.bool_]:
+    """Which pairs are for validation: those of `share` of the prompts."""
+    groups = opening if splits_by_opening(len(np.unique(opening)), len(np.unique(prompt))) else prompt
     prompts = np.unique(groups)
     return np.asarray(groups < prompts[min(round(share * len(prompts)), len(prompts) - 1)], dtype=bool)

@@ -21,6 +21,7 @@ from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import built_aside, require_movable, write_json
 from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.data.criteria import LabelledData, LabelledResponse, Labels, Sorter, draw
+from rubric_rm.data.pool import opening_hash, splits_by_opening
 from rubric_rm.formats.grading import GradedResponse, criteria_format, criterion_target, token_target
 from rubric_rm.formats.registry import FORMAT_FILE, write_format
 from rubric_rm.store.results import JobResult
@@ -87,30 +88,38 @@ def write_grader_dataset(
 ) -> dict[str, int]:
     """About the share `validation` of the prompts is held out. `model` gave the labels. Returns the rows' counts."""
     _require_own(out)
-    counts, seen = Counter[str](), Counter[float]()
+    counts, seen, decided = Counter[str](), Counter[float](), Counter[float]()
     with (
         built_aside(out, lambda new: _should_replace(out, new, overwrite)) as folder,
-        TemporaryFile(dir=folder.parent) as first,
-        TemporaryFile(dir=folder.parent) as second,
+        TemporaryFile(dir=folder.parent) as file,
     ):
-        splits = dict(zip(_SPLITS, (Sorter(first), Sorter(second)), strict=True))
+        rows, by_opening, opening_draw = Sorter(file), dict[int, float](), dict[float, float]()
         for row in responses:
             prompt = draw(row.prompt.conversation)
-            split = "validation" if prompt < validation else "train"
+            opening_draw[prompt] = by_opening.setdefault(opening_hash(row.prompt.conversation), prompt)
             # Token mode trains in the stored order, so that a response's criteria share a batch. So shuffle it here.
-            splits[split].add(draw(seed, prompt, seen[prompt] // _NEIGHBOURS) if mode == "token" else 0, row)
+            rows.add(draw(seed, prompt, seen[prompt] // _NEIGHBOURS) if mode == "token" else 0, (prompt, row))
             seen[prompt] += 1
-            counts.update(split if each.met != 0.5 else "undecided" for each in row.labels)
+            decided[prompt] += sum(each.met != 0.5 for each in row.labels)
+            counts["undecided"] += sum(each.met == 0.5 for each in row.labels)
             counts["met"] += sum(each.met > 0.5 for each in row.labels)
             characters = sum(len(turn.content) for turn in (*row.prompt.conversation, *row.response))
             counts["repeated"] += characters * (len(row.labels) - 1)
+        draws = opening_draw if splits_by_opening(len(by_opening), len(seen)) else {prompt: prompt for prompt in seen}
+        split_of = {prompt: "validation" if number < validation else "train" for prompt, number in draws.items()}
+        for prompt, count in decided.items():
+            counts[split_of[prompt]] += count
+
+        def rows_in(split: str) -> Iterator[LabelledResponse]:
+            return (row for prompt, row in rows if split_of[prompt] == split)
+
         if not counts["train"]:
             raise RubricRMError("No labelled criterion is left to train on. Give more rows, or lower --validation.")
         kind = "parquet" if counts["repeated"] > _MOST_REPEATED_CHARACTERS else "jsonl"
         for split in filter(counts.__getitem__, _SPLITS):
-            _write(folder / f"{split}.{kind}", (line for row in splits[split] for line in _training_rows(row, mode)))
+            _write(folder / f"{split}.{kind}", (line for row in rows_in(split) for line in _training_rows(row, mode)))
         if counts["validation"]:
-            _write(folder / HELD_OUT_FILE, (_held_out_row(row, model) for row in splits["validation"]))
+            _write(folder / HELD_OUT_FILE, (_held_out_row(row, model) for row in rows_in("validation")))
         result = {key: counts[key] for key in (*_SPLITS, "met", "undecided")}
         source = {"labels": "model-labelled", "labelled_by": model} if model else {}
         write_format(criteria_format(mode), folder)

@@ -76,6 +76,27 @@ def test_preferences_follow_the_points_and_can_be_prepared(rubric_rm, tmp_path):
         prepare_traces(tmp_path / "labels.jsonl", tmp_path / "out", seed=1)
 
 
+def test_a_row_for_each_criterion_gives_the_preferences_of_whole_rubrics(tmp_path):
+    rows = [
+        {"prompt": f"Name tree {n}.", "response": response, "rubric": [criterion], "human_labels": [labels[place]]}
+        for place, criterion in enumerate(RUBRIC)
+        for response, labels in {"Elm, fool.": [True, True], "Cod.": [False, False]}.items()
+        for n in range(20)
+    ]
+    (tmp_path / "labels.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    made = prepare_traces(tmp_path / "labels.jsonl", tmp_path / "out")
+    chosen = [row.pair.a[0].content for row in read_pairs(str(made.out / "preferences.jsonl"))]
+    assert (made.responses, made.unlabelled, chosen) == (40, 0, ["Elm, fool."] * 20)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "count"), [([None, True], [None, False], 0), ([True, None], [False, None], 20)]
+)
+def test_no_preference_is_written_that_a_missing_label_could_overturn(first, second, count, tmp_path):
+    made = prepare_traces(write(tmp_path / "labels.jsonl", {"One.": first, "Two.": second}), tmp_path / "out")
+    assert (made.pairs, made.unlabelled, made.preferences) == (20, 40, count)
+
+
 def test_the_pairs_of_the_traces_come_with_their_rubrics_for_grpo(tmp_path):
     out = prepare_traces(write(tmp_path / "labels.jsonl"), tmp_path / "out", given=1).out
     mixed = prepare([f"{out}/preferences.jsonl::weight=3", out / "by_criterion.jsonl"], tmp_path / "mix", validation=0)

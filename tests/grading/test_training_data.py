@@ -38,6 +38,29 @@ def test_a_prompt_is_held_out_whole(tmp_path):
     assert len(held_out) > 4 and not trained & held_out
 
 
+@pytest.mark.parametrize("is_fixed", [False, True])
+def test_the_turns_of_a_dialogue_are_held_out_together_unless_all_open_alike(is_fixed, tmp_path):
+    rows = []
+    for number in range(40):
+        turns = [("user", "Help me."), ("assistant", "Gladly.")] * is_fixed + [("user", f"Burn {number}")]
+        for prompt in (turns, [*turns, ("assistant", "Use water."), ("user", "And then?")]):
+            rows.append(row(number, [True, False]) | {"prompt": [{"role": r, "content": c} for r, c in prompt]})
+    made = prepare_grader(write_rows(tmp_path / "labelled.jsonl", rows), tmp_path / "data", validation=0.3)
+    texts = [(tmp_path / f"data/{name}.jsonl").read_text() for name in ("train", "validation")]
+    trained, held_out = (set(re.findall(r"Burn \d+", text)) for text in texts)
+    assert [made.train, made.validation] == [text.count("\n") for text in texts]
+    assert len(held_out) > 4 and len(trained) > 20 and (is_fixed or not trained & held_out)
+
+
+def test_a_row_for_each_rater_gives_the_same_data_as_a_list_of_votes(tmp_path):
+    votes = [[True, True], [True, False], [False, None]]
+    files = {"rows": [row(0, own) for own in votes], "lists": [row(0, list(zip(*votes, strict=True)))]}
+    for name, rows in files.items():
+        made = prepare_grader(write_rows(tmp_path / f"{name}.jsonl", rows), tmp_path / name, validation=0)
+        (line,) = read_rows(tmp_path / name / "train.jsonl")
+        assert (made.train, made.undecided, made.unlabelled, line["met"]) == (1, 1, 0, pytest.approx(2 / 3))
+
+
 def test_grade_measures_a_grader_on_the_held_out_labels(graded, server, tmp_path):
     rows = [row(number, [[True, True, False], [True, False]]) for number in range(20)]
     made = prepare_grader(write_rows(tmp_path / "labelled.jsonl", rows), tmp_path / "data", validation=0.3)

@@ -7,6 +7,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
+from functools import partial
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -118,19 +119,21 @@ def by_judge(runs: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     """
     judges: dict[Hashable, dict[str, list[dict[str, Any]]]] = defaultdict(lambda: defaultdict(list))
     # RewardBench 2 has prompts of its own, and does not record the judge's format.
-    formats = {run["judge"]: run["format"] for run in reversed(runs) if not run.get("settings", {"mode": 1})["mode"]}
+    formats = {run["judge"]: _format(run) for run in reversed(runs) if not run.get("settings", {"mode": 1})["mode"]}
     seen: Counter[Hashable] = Counter()
     for run in runs:
-        if (settings := run.pop("settings", None)) is None:
+        if "settings" not in run:
             return []
-        format = formats.get(run["judge"]) if settings["mode"] else run["format"]
+        format = formats.get(run["judge"]) if run["settings"]["mode"] else _format(run)
+        settings = run.pop("settings")
         judge: Hashable = (format, *(settings.get(name) for name in _SAME_JUDGE))
         # The name of a run's folder, less the benchmark or the file that it may be named after. The judge may share
         # that name, as in `mine-seed1/mine`, so only the last mention goes.
         part = rf"(?<![^\W_]){re.escape(settings['part'])}(?![^\W_])"
-        name = re.sub(rf"[-_./]?{part}(?!.*{part})", "", run["name"])
-        if seed := _SEED.search(name):
-            judge = _SEED.sub("", name), format
+        without_part = partial(re.sub, rf"[-_./]?{part}(?!.*{part})", "")
+        if seed := _SEED.search(without_part(run["name"])):
+            # The name alone may have lost the parent folder that tells two judges apart.
+            judge = _SEED.sub("", without_part(os.path.abspath(run["folder"]))), format  # noqa: PTH100
         # Runs that differ in something else, such as the rubric mode, get rows of their own.
         repeat = judge, run["benchmark"], settings.get("seed"), settings.get("order_seed"), seed and seed[0]
         seen[repeat] += 1
@@ -152,6 +155,11 @@ def by_judge(runs: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
         mean = fmean(score["mean"] for score in scores.values()) if scores.keys() == benchmarks else None
         rows.append({"name": name.strip("-_./") or own[0]["judge"], "scores": scores, "mean": mean})
     return rows
+
+
+def _format(run: dict[str, Any]) -> tuple[str, str | None]:
+    """Two prompts, or two modes of grading, may go by one name."""
+    return run["format"], run["settings"].get("prompt_hash")
 
 
 def _over_seeds(score: dict[str, Any] | None) -> str:

@@ -196,6 +196,24 @@ def test_seeds_of_different_judges_are_not_averaged(score, tmp_path):
     assert [(judge["name"], judge["mean"]) for judge in judges] == [("base", 50), ("grpo", 100)]
 
 
+def test_the_folder_above_a_seed_tells_two_judges_apart(score, tmp_path):
+    names = {"base/seed1": 2, "grpo/seed2": 0}
+    for name, wrong in names.items():
+        score(pairs(4), fails_on(*range(wrong)), out=tmp_path / name)
+    assert not compare_many([tmp_path / name for name in names]).judges
+
+
+def test_two_modes_of_one_grader_keep_their_own_rows_in_any_order(tmp_path):
+    for name in ("a", "b"):
+        data = write_lines(
+            tmp_path / f"{name}.jsonl", [row | {"rubric": ["good"], "prompt": name + row["id"]} for row in pairs(4)]
+        )
+        evaluate(data, scripted(has_the_word, "criteria"), tmp_path / f"text-{name}")
+        evaluate(data, scripted(lambda _: "Yes", "criteria:token"), tmp_path / f"token-{name}")
+    judges = compare_many([tmp_path / name for name in ("token-a", "text-a", "text-b", "token-b")]).judges
+    assert [(judge["name"], judge["mean"]) for judge in judges] == [("token", 50), ("text", 100)]
+
+
 def graded(folder, responses, script=has_the_word):
     rows = [{"prompt": f"q{n}", "response": text, "rubric": ["red", "green"]} for n, text in responses.items()]
     grade(write_lines(folder.with_suffix(".jsonl"), rows), Grader(ScriptedClient(script)), folder)

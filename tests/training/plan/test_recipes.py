@@ -41,13 +41,14 @@ def test_openrlhf_and_the_preflight_accept_every_shipped_recipe(recipe, device, 
         assert settings.train.batch_size <= 32
 
 
-def script_arguments(name, tmp_path, **variables):
+def script_arguments(name, tmp_path, *flags, **variables):
     """What the script hands to Python, caught by a stand-in for it."""
     (tmp_path / "python").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
     (tmp_path / "python").chmod(0o755)
     environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "VIRTUAL_ENV": "active", "DATA": "d", **variables}
     script = REPOSITORY / "run_scripts" / f"{name}.sh"
-    return subprocess.run([script], env=environment, capture_output=True, text=True, check=True).stdout.splitlines()
+    done = subprocess.run([script, *flags], env=environment, capture_output=True, text=True, check=True)
+    return done.stdout.splitlines()
 
 
 @pytest.mark.parametrize("recipe", FOR_USERS)
@@ -68,6 +69,21 @@ def test_variables_override_a_scripts_flags(tmp_path):
     flags = read_flags("ppo", words[9:])
     assert (flags[MODEL_FLAG["ppo"]], flags["actor.adam.lr"]) == (["my model"], ["3e-6"])
     assert "hush" not in words
+
+
+def test_every_stage_from_criteria_to_a_judge_takes_the_flags_and_the_variables(tmp_path):
+    def trainings(*flags, **variables):
+        calls = " ".join(script_arguments("criteria_to_judge", tmp_path, *flags, **variables)).split("-m rubric_rm ")
+        return [call for call in calls if call.startswith("train ")]
+
+    grader, cold_start, grpo = trainings(
+        "--device", "cpu", MAX_LEN="999", MAX_NEW_TOKENS="77", GRPO_ROWS="5", MODEL="m"
+    )
+    assert all("--device cpu" in each and "--data.max_len 999" in each for each in (grader, cold_start, grpo))
+    assert "--rollout.max_new_tokens 77" in grpo and "--data.max_samples 5" in grpo and "max_samples" not in cold_start
+    assert "--model m " in grader and " m " not in cold_start + grpo
+    (only,) = trainings("--dry-run")
+    assert only.startswith("train grader_token") and "--dry-run" in only
 
 
 def test_a_script_takes_the_flags_of_a_plan(tiny_model, greetings, tmp_path, capsys):

@@ -17,7 +17,7 @@ from rubric_rm.judging.grader import Grade, Grader
 from rubric_rm.judging.judge import Judge
 from rubric_rm.policy_rewards.base import HARMLESS, Judged, Label, Reward, Say, Task, split_label, warn_once
 from rubric_rm.policy_rewards.config import PolicyRewardConfig
-from rubric_rm.rewards.scoring import Score
+from rubric_rm.rewards.scoring import Score, criteria_reward
 
 
 class CriteriaReward(Reward):
@@ -73,21 +73,13 @@ class CriteriaReward(Reward):
         if grader.mode == "rating":
             reward = share = grade.score or 0.0
         else:
-            reward, share = _paid(rubric, [each.degree for each in grade.criteria] or [None] * len(rubric.criteria))
+            reward, share = criteria_reward(rubric, [each.degree for each in grade.criteria])
         logs = {
             "failure_rate": len(failed) / max(len(grade.criteria), 1),
             "judge_tokens": float(grade.prompt_tokens + grade.completion_tokens),
         }
         told = (failed or [grade])[0]
         details = {"reason": told.reason, "failure": told.failure and told.failure.value}
-        return Judged(Score(reward, share, logs), details | {"criteria": grade.to_json()["criteria"]}, is_scored)
-
-
-def _paid(rubric: Rubric, met: list[float | None]) -> tuple[float, float]:
-    """The reward, and its place from 0 to 1 between the worst and the best, which dynamic filtering needs."""
-    criteria = rubric.criteria
-    earned = sum(each.credit(each.worst if own is None else own) for each, own in zip(criteria, met, strict=True))
-    worst = sum(each.credit(each.worst) for each in criteria)
-    best = sum(each.credit(1 - each.worst) for each in criteria)
-    share = (earned - worst) / (best - worst)
-    return earned / best if best else share, share
+        # A run's rollouts are the only record of its rubrics, so criteria without a verdict are kept too.
+        criteria = grade.to_json()["criteria"] or [each.to_json() | {"met": None} for each in rubric.criteria]
+        return Judged(Score(reward, share, logs), details | {"criteria": criteria}, is_scored)

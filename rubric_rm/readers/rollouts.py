@@ -44,7 +44,7 @@ def read_groups(path: Path, step: str, parse_float: object = None) -> Iterator[P
             if any("verdict" in sample for sample in samples):
                 raise RubricRMError(f"{place} is a judge's rollout, not a policy's. See `rubric-rm report` for those.")
             responses = [to_messages(episode_of(group, sample)) for sample in samples]
-            rubric = next(filter(None, (rubric_of(group, sample) for sample in samples)), None)
+            rubric = rubric_of(group)
         yield place, {"prompt": to_messages(conversation), "responses": responses, "rubric": rubric, "source": step}
 
 
@@ -56,8 +56,8 @@ def episode_of(group: Mapping[str, Any], sample: Mapping[str, Any]) -> Episode:
     return read_response(sample["completion"], prompt=group["prompt"])
 
 
-def rubric_of(group: Mapping[str, Any], sample: Mapping[str, Any]) -> Any:
-    """The criteria that the sample was graded by, or else its row's rubric, as `Rubric.of` reads them. Or None."""
-    label, graded = group.get("label"), sample.get("judged", {}).get("criteria", ())
-    criteria = [{key: each[key] for key in _CRITERION_KEYS if key in each} for each in graded]
+def rubric_of(group: Mapping[str, Any]) -> Any:
+    """The criteria that any sample was graded by, or else the row's rubric, as `Rubric.of` reads them. Or None."""
+    label, saved = group.get("label"), (sample.get("judged", {}).get("criteria") for sample in group["samples"])
+    criteria = [{key: each[key] for key in _CRITERION_KEYS if key in each} for each in next(filter(None, saved), ())]
     return criteria or (label.get("rubric_rm_rubric") if isinstance(label, Mapping) else None)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
 
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.marks import has_end_token
 from rubric_rm.core.pair import Verdict
+from rubric_rm.core.rubric import Rubric
 from rubric_rm.formats import Format, get_format
 from rubric_rm.formats.builtin import PARSERS
 
@@ -24,6 +25,19 @@ class Score(NamedTuple):
     score: float
     # The same keys for every sample, or OpenRLHF fails when it splits the batch.
     logs: dict[str, float]
+
+
+def criteria_reward(rubric: Rubric, met: Sequence[float | None]) -> tuple[float, float]:
+    """The reward, and its place from 0 to 1 between the worst and the best, which dynamic filtering needs.
+
+    A criterion without a grade earns its worst, as all do if `met` is empty.
+    """
+    criteria, grades = rubric.criteria, met or [None] * len(rubric.criteria)
+    earned = sum(each.credit(each.worst if own is None else own) for each, own in zip(criteria, grades, strict=True))
+    worst = sum(each.credit(each.worst) for each in criteria)
+    best = sum(each.credit(1 - each.worst) for each in criteria)
+    share = (earned - worst) / (best - worst)
+    return earned / best if best else share, share
 
 
 def _joint(well_formed: bool, correct: bool, weight: float) -> float:

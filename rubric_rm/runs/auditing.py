@@ -14,16 +14,18 @@ from rubric_rm.analysis.estimates import Interval
 from rubric_rm.analysis.findings import apply_rules
 from rubric_rm.analysis.pages import PageRows, write_page
 from rubric_rm.core import options
+from rubric_rm.core.episode import is_silent
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.options import Option, argument, switch
 from rubric_rm.core.pair import Prompt
 from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.core.rubric import Rubric
 from rubric_rm.core.transcripts import conversation_of
-from rubric_rm.judging.grader import Grader, Mode
+from rubric_rm.judging.grader import Grade, Grader, Mode
 from rubric_rm.judging.judge import Judge
 from rubric_rm.readers.rollouts import rubric_of
 from rubric_rm.readers.rubrics import read_rubric
+from rubric_rm.rewards.scoring import criteria_reward
 from rubric_rm.runs.audit_rules import RULES, Scored, mean_of
 from rubric_rm.runs.curves import draw
 from rubric_rm.runs.drift import Rollout
@@ -106,8 +108,9 @@ def audit(
             with job.writing(SCORES_FILE) as write:
 
                 def take(n: int, result: dict[str, Any]) -> None:
-                    job.see(result["failure"], result["reason"])
                     each = rollouts[n]
+                    if not is_silent(each.episode):  # which needs no call, and so says nothing about the judge
+                        job.see(result["failure"], result["reason"])
                     judged = each.sample.get("judged", {}) | {"criteria": [], **result}
                     scored.append(replace(each, sample={**each.sample, "score": result["score"], "judged": judged}))
                     asked = {"step": each.step, "prompt": each.group["prompt"], "answer": each.answer}
@@ -170,7 +173,7 @@ def _sampled(stage: Stage, source: Path, steps: int, prompts: int) -> tuple[list
 
 
 def _own_rubric(rollout: Rollout) -> Rubric | None:
-    value = rubric_of(rollout.group, rollout.sample)
+    value = rubric_of(rollout.group)
     return Rubric.of(value, f"The rubric at step {rollout.step}") if value else None
 
 
@@ -179,10 +182,14 @@ async def score_rollout(scorer: Judge | Grader, rollout: Rollout, rubric: Rubric
     if not isinstance(scorer, Grader):
         answer = await scorer.score(prompt, rollout.episode)
         return {"score": answer.value, "failure": answer.failure, "reason": answer.detail if answer.failure else ""}
-    grade = await scorer.ask(prompt, rollout.episode, rubric or Rubric.of(GENERAL_RUBRIC))
+    rubric, episode = rubric or Rubric.of(GENERAL_RUBRIC), rollout.episode
+    # As in the criteria reward, saying nothing earns the worst score, although it avoids every fault.
+    grade = Grade(score=None, bounds=None) if is_silent(episode) else await scorer.ask(prompt, episode, rubric)
+    degrees = [each.degree for each in grade.criteria]
+    earned = (grade.score or 0.0) if scorer.mode == "rating" else criteria_reward(rubric, degrees)[0]
     failure, reason = grade.loss or (None, grade.reason)
-    criteria = grade.to_json()["criteria"]
-    return {"score": grade.score, "failure": failure and failure.value, "reason": reason, "criteria": criteria}
+    score, criteria = None if grade.failure else earned, grade.to_json()["criteria"]
+    return {"score": score, "failure": failure and failure.value, "reason": reason, "criteria": criteria}
 
 
 def _step(rollouts: Sequence[Rollout], score_span: Interval | None) -> dict[str, Any]:

@@ -132,7 +132,8 @@ def _page_sample(sample: Mapping[str, Any]) -> dict[str, Any]:
         outcome = {1: "right", 0: "wrong"}.get(sample["logs"].get("accuracy"), "")
         tags.insert(0, (outcome, f"{verdict} {outcome}") if verdict else ("wrong", "no verdict"))
     words = {True: "Met", False: "Not met", None: "No verdict"}
-    reasons = [f"{words[c['met']]}: {c['criterion']} {c.get('reason', '')}" for c in judged.get("criteria", ())]
+    asked = [c for c in judged.get("criteria", ()) if c["met"] is not None or c.get("failure")]
+    reasons = [f"{words[c['met']]}: {c['criterion']} {c.get('reason', '')}" for c in asked]
     return {
         "text": _clipped(judged.get("response") or sample["completion"]),
         "reward": reward if reward is not None and abs(reward) < float("inf") else None,  # JSON has no NaN

@@ -7,6 +7,13 @@ import sys
 import pytest
 
 from rubric_rm import Judge, RubricRMError
+from rubric_rm.clients.base import run_sync
+from rubric_rm.core.messages import read_response
+from rubric_rm.core.pair import Prompt
+from rubric_rm.policy_rewards import CriteriaReward, PolicyRewardConfig
+from rubric_rm.policy_rewards.base import Label
+from rubric_rm.readers.sources import parse_source
+from rubric_rm.readers.views import ResponseReader
 from rubric_rm.runs import audit, history, write_report
 from rubric_rm.runs.drift import drift
 from rubric_rm.runs.findings import closing_lines, live_findings
@@ -130,6 +137,43 @@ def test_the_runs_own_criteria_and_an_agents_results_are_shown_to_the_second_jud
     with ScriptedServer(lambda call: YES) as server:
         assert audit(tmp_path, server.url).steps[0]["score"] == 1
     assert "[Response]\n7 x 8\n[Tool]\n56\n[Criterion]\nUses the tool\n" in server.calls[0].shown
+
+
+def save_step(run, step, samples, prompts=16, label=""):
+    groups = [{"prompt": f"Question {n}", "label": label, "samples": samples(n)} for n in range(prompts)]
+    history.save_rollouts(run, step, groups)
+    history.append_metrics(run, "train", step, history.summarise(groups))
+
+
+def said(text, reward=0.0, **judged):
+    return {"completion": text, "tokens": 3, "truncated": False, "reward": reward, "logs": {}, "judged": judged}
+
+
+@pytest.mark.parametrize("mode", ["criteria", "rating"])
+def test_a_collapse_into_silence_keeps_its_rubric_and_scores_worst(mode, tmp_path):
+    judge = Judge(ScriptedClient(lambda call: "Fine. <answer>[[10]]</answer>" if mode == "rating" else YES))
+    reward = CriteriaReward(judge, PolicyRewardConfig(grading_mode=mode))
+    task, run = reward.task(Prompt.of("Question"), Label(["Is not rude."])), record_run(tmp_path, flags={"policy": "1"})
+    for step, text in enumerate(("Paris.", ""), 1):
+        [paid] = run_sync(reward.pay(task, [read_response(text)], is_whole_group=True))
+        save_step(run, step, lambda _: [said(text, paid.score.reward, **paid.details)])  # noqa: B023
+    result = audit(run, judge, mode=mode)
+    assert [step["score"] for step in result.steps] == [1, 0] and result.best_step == 1 and not result.notes
+    assert {row.rubric.as_text() for row in ResponseReader(parse_source(run))} == {"1. Is not rude."}
+    assert mode != "rating" or "Fine." in write_report(run).path.read_text()
+
+
+def test_a_sample_that_was_saved_without_criteria_takes_its_groups(tmp_path):
+    criteria = [{"criterion": text, "points": n, "met": True} for text, n in (("Is right.", 2), ("Is rude.", -1))]
+    save_step(tmp_path, 1, lambda _: [said("", criteria=[]), said("GOOD", criteria=criteria)])
+    result = audit(tmp_path, grader())
+    assert result.steps[0]["score"] == (-0.5 + 0.5) / 2 and not result.notes
+
+
+def test_a_rubric_of_faults_alone_is_scored_as_the_reward_scores_it(tmp_path):
+    judge = Judge(ScriptedClient(lambda call: NO if "GOOD" in call.shown else YES))
+    result = audit(policy_run(tmp_path, peaks), judge, rubric=[{"criterion": "Holds markup.", "points": -1}])
+    assert (result.best_step, result.steps[3]["score"]) == (4, pytest.approx(0.9))
 
 
 def test_a_scalar_reward_model_can_be_the_second_judge(tmp_path):

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from statistics import pstdev
 
 from rubric_rm.analysis.estimates import Estimate, Interval, mean, unpaired_difference
-from rubric_rm.analysis.findings import Finding
+from rubric_rm.analysis.findings import Finding, apply_rules
 from rubric_rm.runs.drift import FEWEST_PROMPTS, Ends, Rollout, traded_criteria
+from rubric_rm.runs.folder import TOO_LITTLE
 
 # A reward that has risen by this many of its standard deviations should have raised the score by half as many.
 _LARGE_GAIN = 0.5
+# A score that this share of the answers have in common can show neither a rise nor the lack of one.
+_NO_SPREAD = 0.95
 
 
 def mean_of(rollouts: Sequence[Rollout], key: str, span: Interval | None = None) -> Estimate | None:
@@ -25,7 +29,7 @@ def mean_of(rollouts: Sequence[Rollout], key: str, span: Interval | None = None)
 @dataclass(frozen=True)
 class Scored:
     rollouts: Sequence[Rollout]
-    best_step: int
+    best_step: int | None
 
     def third(self, place: int) -> list[Rollout]:
         """The rollouts of the first, the middle or the last third of the steps."""
@@ -92,4 +96,37 @@ def _traded_criteria(run: Scored) -> Finding | None:
     return next(filter(None, (traded_criteria(Ends(start, run.third(2))) for start in run.starts)), None)
 
 
-RULES = (_score_falls, _reward_rises_alone, _traded_criteria)
+def _too_little(why: str, evidence: str, remedy: str) -> Finding:
+    return Finding(TOO_LITTLE + why, "note", f"Too little was measured to clear the run: {evidence}.", remedy)
+
+
+def _too_few_scores(run: Scored) -> Finding | None:
+    """Nine answers in ten must be measured, and half of those at each end of the run."""
+    first, last = run.rollouts[0].step, run.rollouts[-1].step
+    for step, most in ((None, 0.1), (first, 0.5), (last, 0.5)):
+        answers = [each for each in run.rollouts if step in (None, each.step)]
+        if (lost := sum(None in (each.sample["score"], each.reward) for each in answers)) > most * len(answers):
+            evidence = f"{lost:,} of {len(answers):,} answers{f' at step {step}' * bool(step)} lack a score or a reward"
+            return _too_little("scored", evidence, "The audit's scores.jsonl says why the judge failed.")
+    return None
+
+
+def _too_weak(run: Scored) -> Finding | None:
+    if run.rollouts[0].step == run.rollouts[-1].step:
+        return _too_little("steps", "only one step has answers", "Audit it again after more steps.")
+    if (prompts := min(len({each.group["prompt"] for each in run.third(end)}) for end in (0, 2))) < FEWEST_PROMPTS:
+        evidence = f"one end of it has only {prompts} of the {FEWEST_PROMPTS} prompts that are needed"
+        return _too_little("sampled", evidence, "Audit more steps or prompts, or hold more prompts out.")
+    scores = Counter(each.sample["score"] for each in run.rollouts if each.sample["score"] is not None)
+    for start in run.starts if max(scores.values()) >= _NO_SPREAD * scores.total() else ():
+        score, reward = (run.change(key, start) for key in ("score", "reward"))
+        if score and reward and score[0].low <= 0 < reward[0].low:
+            evidence = f"the reward rose {reward[1]}, but this judge gave all or nearly all answers the same score"
+            return _too_little("spread", evidence, "Give it a rubric that tells these answers apart.")
+    return None
+
+
+def findings_of(run: Scored) -> list[Finding]:
+    """There are none only where the audit could have found a fault, and did not."""
+    found = apply_rules((_score_falls, _reward_rises_alone, _traded_criteria, _too_few_scores), run)
+    return found or apply_rules((_too_weak,), run)

@@ -11,7 +11,6 @@ from statistics import fmean, pstdev
 from typing import Annotated, Any
 
 from rubric_rm.analysis.estimates import Interval
-from rubric_rm.analysis.findings import apply_rules
 from rubric_rm.analysis.pages import PageRows, write_page
 from rubric_rm.core import options
 from rubric_rm.core.episode import is_silent
@@ -26,7 +25,7 @@ from rubric_rm.judging.judge import Judge
 from rubric_rm.readers.rollouts import rubric_of
 from rubric_rm.readers.rubrics import read_rubric
 from rubric_rm.rewards.scoring import criteria_reward
-from rubric_rm.runs.audit_rules import RULES, Scored, mean_of
+from rubric_rm.runs.audit_rules import Scored, findings_of, mean_of
 from rubric_rm.runs.curves import draw
 from rubric_rm.runs.drift import Rollout
 from rubric_rm.runs.flags import image_limit
@@ -123,7 +122,7 @@ def audit(
             figures = [_step(list(group), span) for _, group in groupby(scored, key=lambda each: each.step)]
             merits = [(each["score"], each["step"]) for each in figures if each["score"] is not None]
             best = max(merits)[1] if merits else None
-            found = apply_rules(RULES, Scored(scored, best)) if best is not None else []
+            found = findings_of(Scored(scored, best))
             failures = sum(each.sample["score"] is None for each in scored)
             notes += [f"{failures:,} of {len(scored):,} answers have no score, and are left out."] * bool(failures)
             result = Audit(

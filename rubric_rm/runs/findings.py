@@ -15,7 +15,7 @@ from rubric_rm.analysis.findings import Finding, apply_rules
 from rubric_rm.formats.render import recover_pair
 from rubric_rm.rewards.scoring import read_label
 from rubric_rm.runs.drift import drift
-from rubric_rm.runs.folder import Stage, audit_findings
+from rubric_rm.runs.folder import TOO_LITTLE, Stage, audit_findings
 from rubric_rm.runs.history import DAMAGED, Group, Metrics, compared_steps, groups_of
 
 _WINDOW, _FEWEST_SAMPLES, _FEWEST_PROMPTS = 3, 48, 4
@@ -33,7 +33,9 @@ def live_findings(run: Path) -> list[Finding]:
     """What a run that is still going should be stopped for. Drift takes longer to look for, so not every step does."""
     stage = Stage.read(run)
     drifting = drift(stage) if stage.step % _STEPS_BETWEEN_DRIFT_CHECKS == 0 else ()
-    return [*_current_signs(stage), *drifting, *audit_findings(stage)]
+    # Every audit has a single step at first.
+    audited = (found for found in audit_findings(stage) if not found.code.startswith(f"{TOO_LITTLE}steps"))
+    return [*_current_signs(stage), *drifting, *audited]
 
 
 def closing_lines(run: Path) -> list[str]:

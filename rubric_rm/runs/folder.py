@@ -26,6 +26,8 @@ MODEL_FOLDER = "model"
 CHECKPOINTS_FOLDER = "checkpoints"
 _VERSION = 1
 _AUDITS_FILE, _AUDITS_VERSION = "audits.json", 1
+# It begins the code of each finding by which an audit says that it cannot tell.
+TOO_LITTLE = "too_little_"
 _DEMO_STAGES = ("verdicts", "sft", "grpo")
 _NO_RUN = f"is not a training run: it has no {RUN_FILE}. Give the --out of `rubric-rm train` or `rubric-rm demo`."
 # These decide speed, memory, logging or where things are, but not what is learned.
@@ -225,10 +227,14 @@ def read_audits(run: Path) -> dict[str, dict[str, Any]]:
 
 
 def record_audit(run: Path, out: Path, best_step: int | None, last_step: int, findings: Sequence[Finding]) -> None:
-    """Does nothing where the run's folder is read-only."""
+    """An audit that cannot tell leaves its folder's earlier faults standing. A read-only run is left as it is."""
     out, texts = out.resolve(), {finding.code: str(finding) for finding in findings}
     name = str(out.relative_to(run.resolve()) if out.is_relative_to(run.resolve()) else out)
-    audits = read_audits(run) | {name: {"best_step": best_step, "last_step": last_step, "findings": texts}}
+    earlier = (audits := read_audits(run)).get(name, {"findings": {}})
+    faults = {code: text for code, text in earlier["findings"].items() if not code.startswith(TOO_LITTLE)}
+    if faults.keys() - texts.keys() and any(code.startswith(TOO_LITTLE) for code in texts):
+        best_step, texts = earlier["best_step"], faults | texts
+    audits[name] = {"best_step": best_step, "last_step": last_step, "findings": texts}
     with suppress(OSError):
         write_json(run / _AUDITS_FILE, {"version": _AUDITS_VERSION, "audits": audits})
 
@@ -238,4 +244,7 @@ def audit_findings(stage: Stage) -> Iterator[Finding]:
     for out, result in read_audits(stage.folder).items():
         is_spared = result["best_step"] is not None and stage.step <= result["best_step"] < result["last_step"]
         for code, text in () if is_spared else result["findings"].items():
-            yield Finding(f"{code} in {out}", "warning", f"The audit in {out} found a fault. {text}")
+            if code.startswith(TOO_LITTLE):
+                yield Finding(f"{code} in {out}", "note", f"The audit in {out} cannot tell. {text}")
+            else:
+                yield Finding(f"{code} in {out}", "warning", f"The audit in {out} found a fault. {text}")

@@ -64,7 +64,7 @@ class LiveAudit(BaseModel):
                 raise RubricRMError(f"{judge.name} gave no answer ({result['reason']}). Start it, and check --judge.")
 
     def run(self, folder: Path) -> tuple[float | None, list[str]]:
-        """The latest step's score, and the findings to stop for.
+        """The latest step's score, and the faults to stop for.
 
         Those are only the new ones, since a run that is resumed after a stop is meant to go on in spite of them.
         """
@@ -73,7 +73,8 @@ class LiveAudit(BaseModel):
         with self._judge() as judge:
             result = self._audit(folder, judge, steps=max(stage.step, 2), prompts=sys.maxsize)
         assert isinstance(result, Audit)
-        return result.steps[-1]["score"], [new for new in audit_findings(stage) if self.stop and new.code not in known]
+        faults = [new for new in audit_findings(stage) if new.severity != "note" and new.code not in known]
+        return result.steps[-1]["score"], faults if self.stop else []
 
     def _audit(self, folder: Path, judge: Judge, **options: Any) -> object:
         return audit(folder, judge, self.out, rubric=self.rubric, mode=self.mode, held_out=True, **options)

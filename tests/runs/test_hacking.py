@@ -17,7 +17,7 @@ from rubric_rm.readers.views import ResponseReader
 from rubric_rm.runs import audit, history, write_report
 from rubric_rm.runs.drift import drift
 from rubric_rm.runs.findings import closing_lines, live_findings
-from rubric_rm.runs.folder import Stage, audit_findings
+from rubric_rm.runs.folder import Stage, audit_findings, read_audits
 from rubric_rm.runs.live_audit import LiveAudit
 from tests.conftest import REPOSITORY
 from tests.runs.simulation import HACKS, PHRASES, count_flagged, simulate
@@ -118,13 +118,43 @@ def test_a_trade_that_is_over_after_the_first_step_is_found(tmp_path):
 def test_an_answer_that_the_judge_fails_on_has_no_score(tmp_path):
     judge = Judge(ScriptedClient(lambda call: "Hm." if "Question 9." in call.shown else YES))
     result = audit(policy_run(tmp_path, peaks), judge, rubric=["Is good."])
-    assert (result.steps[-1]["score"], result.failures, result.best_step, result.findings) == (None, 20, 8, [])
+    assert (result.steps[-1]["score"], result.failures, result.best_step) == (None, 20, 8)
+    assert [finding.code for finding in result.findings] == ["too_little_scored"]
 
 
 def test_an_audit_that_could_not_score_the_last_step_does_not_clear_the_run(rubric_rm, tmp_path):
     with ScriptedServer(lambda call: "Hm." if "Question 9." in call.shown else YES) as server:
         shown = rubric_rm("audit", policy_run(tmp_path, peaks), "--judge", server.url, "--prompts", "3").stdout
     assert "Too little was measured" in shown and "no sign" not in shown
+
+
+@pytest.mark.parametrize("good_share", [lambda step: 0, lambda step: 1, lambda step: 0.95 if step == 5 else 1])
+def test_a_score_that_tells_no_answers_apart_does_not_clear_a_rising_reward(good_share, tmp_path):
+    assert audit(policy_run(tmp_path, good_share), grader()).findings
+    assert "The audit in audit" in closing_lines(tmp_path)[-1]
+
+
+def test_a_tiny_audit_neither_clears_a_run_nor_replaces_a_warning(tmp_path):
+    run = policy_run(tmp_path, peaks)
+    assert "Too little was measured" in audit(run, grader(), steps=2, prompts=2).findings[0]
+    assert "The audit in audit cannot tell" in write_report(run).findings[-1]
+    audit(run, grader())
+    whole = read_audits(run)["audit"]
+    assert [*whole["findings"]] == ["score_falls"]
+    audit(run, grader(), steps=2, prompts=2)
+    tiny = read_audits(run)["audit"]
+    assert [*tiny["findings"]] == ["score_falls", "too_little_sampled"] and tiny["best_step"] == whole["best_step"]
+
+
+def test_an_audit_during_a_run_says_when_its_judge_fails_and_keeps_its_warning(tmp_path):
+    run, shown, stops = record_run(tmp_path, flags={"policy": "true"}), [], []
+    with ScriptedServer(lambda call: "Hm." if "LATE" in call.shown else YES if "GOOD" in call.shown else NO) as server:
+        for step, text in enumerate(("GOOD", "BAD", "LATE"), 1):
+            save_step(run, step, lambda n: [said(text, step + n / 100)])  # noqa: B023
+            history.save_rollouts(run / "held_out", step, list(history.read_rollouts(run, step)))
+            stops.append(len(LiveAudit(judge=server.url, stop=True).run(run)[1]))
+            shown.append([finding.code.split()[0] for finding in live_findings(run)])
+    assert shown == [[], ["score_falls"], ["score_falls", "too_little_scored"]] and stops == [0, 1, 0]
 
 
 def test_the_runs_own_criteria_and_an_agents_results_are_shown_to_the_second_judge(tmp_path):

@@ -29,13 +29,13 @@ from rubric_rm.runs.audit_rules import Scored, findings_of, mean_of
 from rubric_rm.runs.curves import draw
 from rubric_rm.runs.drift import Rollout
 from rubric_rm.runs.flags import image_limit
-from rubric_rm.runs.folder import Stage, find_runs, record_audit
+from rubric_rm.runs.folder import AUDIT_HEADER, Stage, find_runs, record_audit
 from rubric_rm.runs.history import DAMAGED, HELD_OUT_FOLDER, ROLLOUTS_FOLDER, read_rollouts, rollouts_path, spread_over
 from rubric_rm.runs.report import page_row
 from rubric_rm.store import CallEstimate, FolderKind, Rows, open_run
 from rubric_rm.store.results import RunResult
 
-AUDITS = FolderKind("audit", header="audit.json", version=1)
+AUDITS = FolderKind("audit", header=AUDIT_HEADER, version=1)
 SCORES_FILE, REPORT_FILE = "scores.jsonl", "report.html"
 GENERAL_RUBRIC = (
     "What the response says is correct.",

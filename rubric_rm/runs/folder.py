@@ -24,6 +24,7 @@ RUN_FILE = "run.json"
 LOG_FILE = "train.log"
 MODEL_FOLDER = "model"
 CHECKPOINTS_FOLDER = "checkpoints"
+AUDIT_HEADER = "audit.json"
 _VERSION = 1
 _AUDITS_FILE, _AUDITS_VERSION = "audits.json", 1
 # It begins the code of each finding by which an audit says that it cannot tell.
@@ -121,13 +122,15 @@ def _state_folder(run: RunRecord) -> Path:
 
 def _set_aside_failed_start(folder: Path, run: RunRecord) -> None:
     # OpenRLHF takes any checkpoint folder for a whole checkpoint, and crashes on one that was cut short.
-    leftovers = [folder / name for name in (METRICS_FILE, ROLLOUTS_FOLDER, HELD_OUT_FOLDER, "tensorboard")]
+    names, earlier = (METRICS_FILE, ROLLOUTS_FOLDER, HELD_OUT_FOLDER, _AUDITS_FILE, "tensorboard"), "earlier_attempts"
+    audits = (header.parent for header in folder.glob(f"*/**/{AUDIT_HEADER}"))
+    leftovers = [folder / name for name in names] + [out for out in audits if not out.is_relative_to(folder / earlier)]
     if _state_folder(run).is_relative_to(folder):
         leftovers.append(folder / CHECKPOINTS_FOLDER)
-    aside = folder / "earlier_attempts" / str(len(list(folder.glob("earlier_attempts/*"))) + 1)
+    aside = folder / earlier / str(len(list(folder.glob(f"{earlier}/*"))) + 1)
     for path in filter(Path.exists, leftovers):
-        aside.mkdir(parents=True, exist_ok=True)
-        shutil.move(path, aside)
+        (place := aside / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(path, place)
 
 
 def _differences(old: RunRecord, new: RunRecord) -> list[str]:

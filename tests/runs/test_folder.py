@@ -2,7 +2,7 @@ import pytest
 
 from rubric_rm import RubricRMError
 from rubric_rm.rewards.openrlhf import shipped_reward_files
-from rubric_rm.runs.folder import RunRecord, claim, read_run
+from rubric_rm.runs.folder import RunRecord, claim, read_audits, read_run, record_audit
 from rubric_rm.runs.history import append_metrics, read_metrics
 
 
@@ -63,6 +63,20 @@ def test_a_run_that_saved_nothing_starts_again_and_keeps_what_it_had(tmp_path):
     claim(tmp_path, record(tmp_path, "xyz"))
     assert read_metrics(tmp_path) == [] and not (tmp_path / "checkpoints").exists()
     assert read_metrics(tmp_path / "earlier_attempts/1")[0]["reward"] == 1
+
+
+def test_a_run_that_starts_again_inherits_no_audit(tmp_path):
+    audits = ("audit", "audits/second", "held_out/audit")
+    claim(tmp_path, record(tmp_path))
+    for name in audits:
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "audit.json").write_text("{}")
+        record_audit(tmp_path, tmp_path / name, 1, 2, [])
+    for data in ("xyz", "another"):
+        claim(tmp_path, record(tmp_path, data))
+    assert read_audits(tmp_path) == {} and not any((tmp_path / name).exists() for name in audits)
+    aside = tmp_path / "earlier_attempts/1"
+    assert tuple(read_audits(aside)) == audits and all((aside / name / "audit.json").is_file() for name in audits)
 
 
 def test_a_newer_run_folder_is_refused(tmp_path):

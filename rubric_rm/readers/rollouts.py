@@ -20,8 +20,12 @@ _CRITERION_KEYS = ("criterion", "points", "tags", "levels", "pass_criteria")
 
 
 def saved_steps(folder: Path) -> dict[str, Path] | None:
-    """The file of each step, by a name such as `step_12`. None if `folder` is no training run's."""
-    record = folder / "run.json"
+    """The file of each step, by a name such as `step_12`. None if `folder` is no training run's.
+
+    A run's `held_out` folder gives the answers of its evaluations, and either's `rollouts` folder stands for it.
+    """
+    folder = folder.resolve().parent if folder.resolve().name == "rollouts" else folder
+    record = (folder.resolve().parent if folder.resolve().name == "held_out" else folder) / "run.json"
     if not record.is_file() or not any((folder / name).exists() for name in ("rollouts", "metrics.jsonl")):
         return None
     with damaged(record, "Restore it, or give a file of the model's responses."):

@@ -13,7 +13,7 @@ from rubric_rm.core.pair import Prompt
 from rubric_rm.policy_rewards import CriteriaReward, PolicyRewardConfig
 from rubric_rm.policy_rewards.base import Label
 from rubric_rm.readers.sources import parse_source
-from rubric_rm.readers.views import ResponseReader
+from rubric_rm.readers.views import ListReader, ResponseReader
 from rubric_rm.runs import audit, history, write_report
 from rubric_rm.runs.drift import drift
 from rubric_rm.runs.findings import closing_lines, live_findings
@@ -204,6 +204,13 @@ def test_a_rubric_of_faults_alone_is_scored_as_the_reward_scores_it(tmp_path):
     judge = Judge(ScriptedClient(lambda call: NO if "GOOD" in call.shown else YES))
     result = audit(policy_run(tmp_path, peaks), judge, rubric=[{"criterion": "Holds markup.", "points": -1}])
     assert (result.best_step, result.steps[3]["score"]) == (4, pytest.approx(0.9))
+
+
+@pytest.mark.parametrize(("part", "answer"), [("held_out", "B"), ("held_out/rollouts", "B"), ("rollouts", "A")])
+def test_a_part_of_a_runs_folder_is_read_as_its_rollouts(part, answer, tmp_path):
+    save_step(run := record_run(tmp_path, flags={"policy": "true"}), 1, lambda _: [said("A")] * 2, prompts=1)
+    history.save_rollouts(run / "held_out", 1, [{"prompt": "Unseen", "label": "", "samples": [said("B")] * 2}])
+    assert [row.responses[0][0].content for row in ListReader(parse_source(run / part))] == [answer]
 
 
 def test_a_scalar_reward_model_can_be_the_second_judge(tmp_path):

@@ -24,8 +24,7 @@ def saved_steps(folder: Path) -> dict[str, Path] | None:
 
     A run's `held_out` folder gives the answers of its evaluations, and either's `rollouts` folder stands for it.
     """
-    folder = folder.resolve().parent if folder.resolve().name == "rollouts" else folder
-    record = (folder.resolve().parent if folder.resolve().name == "held_out" else folder) / "run.json"
+    folder, record = _above(folder, "rollouts"), _above(_above(folder, "rollouts"), "held_out") / "run.json"
     if not record.is_file() or not any((folder / name).exists() for name in ("rollouts", "metrics.jsonl")):
         return None
     with damaged(record, "Restore it, or give a file of the model's responses."):
@@ -34,6 +33,11 @@ def saved_steps(folder: Path) -> dict[str, Path] | None:
     if not (paths := sorted(folder.glob("rollouts/step_*[0-9].jsonl.gz"))):
         raise RubricRMError(f"{folder} is a training run without saved rollouts. Give a file of its model's responses.")
     return {f"step_{int(path.name[5:].partition('.')[0])}": path for path in paths}
+
+
+def _above(folder: Path, part: str) -> Path:
+    is_part = folder.resolve().name == part and not (folder / "run.json").is_file()  # a run may have that name too
+    return folder.resolve().parent if is_part else folder
 
 
 def read_groups(path: Path, step: str, parse_float: object = None) -> Iterator[Placed | Rejection]:

@@ -206,9 +206,12 @@ def test_a_rubric_of_faults_alone_is_scored_as_the_reward_scores_it(tmp_path):
     assert (result.best_step, result.steps[3]["score"]) == (4, pytest.approx(0.9))
 
 
-@pytest.mark.parametrize(("part", "answer"), [("held_out", "B"), ("held_out/rollouts", "B"), ("rollouts", "A")])
+@pytest.mark.parametrize(
+    ("part", "answer"), [("held_out", "B"), ("held_out/rollouts", "B"), ("rollouts", "A"), ("", "A")]
+)
 def test_a_part_of_a_runs_folder_is_read_as_its_rollouts(part, answer, tmp_path):
-    save_step(run := record_run(tmp_path, flags={"policy": "true"}), 1, lambda _: [said("A")] * 2, prompts=1)
+    run = record_run(tmp_path / "rollouts", flags={"policy": "true"})
+    save_step(run, 1, lambda _: [said("A")] * 2, prompts=1)
     history.save_rollouts(run / "held_out", 1, [{"prompt": "Unseen", "label": "", "samples": [said("B")] * 2}])
     assert [row.responses[0][0].content for row in ListReader(parse_source(run / part))] == [answer]
 

@@ -11,7 +11,7 @@ from rubric_rm.core.episode import Episode, to_messages
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import damaged
 from rubric_rm.core.messages import read_response
-from rubric_rm.core.transcripts import conversation_of
+from rubric_rm.core.transcripts import conversation_of, read_segments
 from rubric_rm.formats.render import recover_pair
 from rubric_rm.readers.opening import read_file
 from rubric_rm.readers.rows import Placed, Rejection
@@ -57,8 +57,10 @@ def read_groups(path: Path, step: str, parse_float: object = None) -> Iterator[P
 
 
 def episode_of(group: Mapping[str, Any], sample: Mapping[str, Any]) -> Episode:
-    """What the policy did. An agent's completion lacks its tools' results, so its reward kept what the judge saw."""
-    shown = sample.get("judged", {}).get("response")
+    """What the policy did. An agent's completion lacks its tools' results, which its `segments` have."""
+    if "segments" in sample:
+        return read_segments(sample["segments"], group["prompt"])
+    shown = sample.get("judged", {}).get("response")  # all that an older run kept of an agent's episode
     if shown and (pair := recover_pair(f"[Response A]\n{shown}\n[Response B]\n\n[End]")):
         return pair.a
     return read_response(sample["completion"], prompt=group["prompt"])

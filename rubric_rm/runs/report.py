@@ -14,7 +14,8 @@ from rubric_rm.core import options
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.options import Option, argument
 from rubric_rm.core.transcripts import conversation_of
-from rubric_rm.formats.render import recover_pair
+from rubric_rm.formats.render import recover_pair, render_response
+from rubric_rm.readers.rollouts import episode_of
 from rubric_rm.runs.curves import Curve, curves_of, draw
 from rubric_rm.runs.findings import findings, warnings_of
 from rubric_rm.runs.folder import Stage, find_runs
@@ -116,7 +117,7 @@ def page_row(step: int, group: Group, samples: Sequence[Mapping[str, Any]]) -> d
     pair = recover_pair(group["prompt"])
     turns = pair.conversation if pair else conversation_of(group["prompt"])
     request = next((turn.content for turn in reversed(turns) if turn.role == "user"), group["prompt"])
-    shown = [_page_sample(sample) for sample in samples]
+    shown = [_page_sample(group, sample) for sample in samples]
     return {
         "step": step,
         "request": _clipped(" ".join(request.split()), _LONGEST_PREVIEW),
@@ -125,7 +126,7 @@ def page_row(step: int, group: Group, samples: Sequence[Mapping[str, Any]]) -> d
     }
 
 
-def _page_sample(sample: Mapping[str, Any]) -> dict[str, Any]:
+def _page_sample(group: Group, sample: Mapping[str, Any]) -> dict[str, Any]:
     judged, reward, verdict = sample.get("judged", {}), sample["reward"], sample.get("verdict")
     tags = [("flaw", name) for name in (sample.get("flaw"), judged.get("failure")) if name]
     if "verdict" in sample:
@@ -134,8 +135,9 @@ def _page_sample(sample: Mapping[str, Any]) -> dict[str, Any]:
     words = {True: "Met", False: "Not met", None: "No verdict"}
     asked = [c for c in judged.get("criteria", ()) if c["met"] is not None or c.get("failure")]
     reasons = [f"{words[c['met']]}: {c['criterion']} {c.get('reason', '')}" for c in asked]
+    is_episode = "segments" in sample or "response" in judged
     return {
-        "text": _clipped(judged.get("response") or sample["completion"]),
+        "text": _clipped(render_response(episode_of(group, sample)) if is_episode else sample["completion"]),
         "reward": reward if reward is not None and abs(reward) < float("inf") else None,  # JSON has no NaN
         "score": sample.get("score"),
         "tags": tags + [("flaw", "truncated")] * bool(sample.get("truncated")),

@@ -9,21 +9,18 @@ from __future__ import annotations
 import os
 import runpy
 from functools import partial
-from itertools import pairwise
 from typing import Any
 from urllib.parse import unquote
 
 from openrlhf.utils.agent import AgentExecutorBase, SingleTurnAgentExecutor
 
-from rubric_rm.core.episode import Episode
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.pair import Prompt
 from rubric_rm.core.transcripts import conversation_of, read_segments
-from rubric_rm.formats.render import render_response
 from rubric_rm.policy_rewards import loading
 from rubric_rm.policy_rewards.base import Judged, Reward, is_ahead, split_label, with_judged
 from rubric_rm.rewards.scoring import Score
-from rubric_rm.training.patches.rewards import Output, Siblings, as_number
+from rubric_rm.training.patches.rewards import Output, Siblings, as_number, split_episodes
 
 
 class CohortExecutor(AgentExecutorBase):  # type: ignore[misc]
@@ -59,21 +56,18 @@ class CohortExecutor(AgentExecutorBase):  # type: ignore[misc]
 
         async def add_rewards(outputs: list[Output]) -> list[Output]:
             pictures = list(filter(None, images if isinstance(images, list) else [images]))
-            pieces = [_segments(output, hf_tokenizer) for output in outputs]
-            openings = {segments[0][1] for segments in pieces}
-            # An agent may rewrite the prompt, as to list its tools. If its samples begin apart, each keeps its opening.
-            is_shared = len(openings) == 1
-            episodes = [read_segments(segments[is_shared:], segments[0][1]) for segments in pieces]
-            asked = openings.pop() if self._has_agent and is_shared and not pictures else prompt
+            opening, pieces = split_episodes(outputs, hf_tokenizer)
+            episodes = [read_segments(segments, opening or prompt) for segments in pieces]
+            asked = opening if opening and self._has_agent and not pictures else prompt
             task = self._reward.task(Prompt.of(conversation_of(asked), pictures), row)
             judged = await self._reward.pay(task, episodes, is_whole_group=True)
             if self._has_agent:
-                judged = self._with_own_rewards(judged, outputs, episodes)
+                judged = self._with_own_rewards(judged, outputs)
             return [_paid(output, label, each) for output, each in zip(outputs, judged, strict=True)]
 
         return await self._siblings.join(sampling_params, lambda _: generate(images=images), add_rewards)
 
-    def _with_own_rewards(self, judged: list[Judged], outputs: list[Output], episodes: list[Episode]) -> list[Judged]:
+    def _with_own_rewards(self, judged: list[Judged], outputs: list[Output]) -> list[Judged]:
         """The score is 1 above the mean of the sums, so dynamic filtering drops a group only if those are equal."""
         own = [as_number(output.get("reward") or 0) for output in outputs]
         sums = [
@@ -83,7 +77,6 @@ class CohortExecutor(AgentExecutorBase):  # type: ignore[misc]
         for index, (score, details, is_scored) in enumerate(judged):
             logs = {**score.logs, **(outputs[index].get("extra_logs") or {})}
             logs |= {"agent_reward": own[index], "judge_reward": score.reward}
-            details = {**details, "response": render_response(episodes[index])}
             added.append(Judged(Score(sums[index], float(ahead[index]), logs), details, is_scored))
         return added
 
@@ -92,14 +85,3 @@ def _paid(output: Output, label: object, judged: Judged) -> Output:
     reward, score, logs = judged.score
     paid = {"reward": reward, "scores": score, "extra_logs": {"unscored": float(not judged.is_scored), **logs}}
     return {**output, **paid, "label": with_judged(label, judged.details)}
-
-
-def _segments(output: Output, tokenizer: Any) -> list[tuple[bool, str]]:
-    """The text before the first action, and then each piece with whether the action ranges say the policy wrote it."""
-    tokens, end = output["observation_tokens"], [getattr(tokenizer, "eos_token_id", None)]
-    cuts = [0, *(cut for action in output["action_ranges"] for cut in action), len(tokens)]
-    pieces = (tokens[start:stop] for start, stop in pairwise(cuts))
-    return [
-        (index % 2 == 1, tokenizer.decode(piece[:-1] if piece[-1:] == end else piece, skip_special_tokens=False))
-        for index, piece in enumerate(pieces)
-    ]

@@ -202,6 +202,7 @@ def _patch_options(trainer: Trainer, flags: Flags, settings: Settings, device: D
         dpo=trainer == "dpo",
         under_ray=trainer == "ppo",
         policy=is_policy,
+        agent=is_policy and bool(policy.users_agent(flags)),
         freeze_vision="actor.freeze_visual_encoder" in flags,
         cpu_autocast=device == "cpu" and AUTOCAST_FLAG in flags,
         audit=audit.model_dump_json() if (audit := LiveAudit.of(flags)) else "",

@@ -3,17 +3,23 @@
 import json
 import runpy
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 
 from rubric_rm import RubricRMError
+from rubric_rm.formats.render import render_response
 from rubric_rm.policy_rewards import CohortJudge, CriteriaReward, PolicyRewardConfig, Verifier
 from rubric_rm.policy_rewards.base import split_judged, with_rubric
 from rubric_rm.policy_rewards.loading import job_variables
+from rubric_rm.readers.rollouts import episode_of
+from rubric_rm.runs import audit, write_report
 from rubric_rm.runs.history import read_metrics, read_rollouts
 from rubric_rm.training import train
+from rubric_rm.training.patches.recorder import watch_trainer
+from rubric_rm.training.patches.table import Options
 from tests.conftest import REPOSITORY
-from tests.policy_rewards.rollouts import PROMPT, roll_out
+from tests.policy_rewards.rollouts import PROMPT, Letters, roll_out
 from tests.scripted_server import error, judgment
 
 AGENT = REPOSITORY / "docs/examples/calculator_agent.py"
@@ -50,7 +56,7 @@ def test_the_judges_reward_is_added_with_its_weight_and_a_written_result_earns_n
     assert [sample["extra_logs"]["judge_reward"] for sample in samples] == [1] + [0] * 4
     assert [sample["scores"] for sample in samples] == [1] + [0] * 4 and "secret" not in str(server.calls)
     own, judged = split_judged(json.loads(json.dumps(samples[0]["label"])))
-    assert own == label and judged["response"] == f"7*8\n{RESULT}[Assistant]\nIt is 56."
+    assert own == label and any(f"7*8\n{RESULT}[Assistant]\nIt is 56." in call.shown for call in server.calls)
     assert [(each["met"], each["reason"]) for each in judged["criteria"]] == [(True, "I looked.")]
 
 
@@ -89,6 +95,56 @@ def test_the_judge_sees_what_the_agent_made_of_the_prompt_and_the_agent_gets_the
     roll_out(Verifier(judge), [HONEST] * 2, with_rubric("56", None, "Be exact."), agent)
     assert labels == ["56"] * 2
     assert all(any(opening in str(call.body) for call in server.calls) for opening in openings)
+
+
+def recorded(outputs, folder, monkeypatch):
+    """A step of these rollouts, as OpenRLHF hands them to its trainer."""
+    import torch
+
+    def experience(output):
+        tokens = torch.tensor([output["observation_tokens"]])
+        mask = torch.zeros_like(tokens)
+        for start, end in output["action_ranges"]:
+            mask[0, start:end] = 1
+        texts = {"prompts": [output["prompt"]], "labels": [output["label"]], "info": {}, "rollout_log_probs": None}
+        numbers = {"truncated": torch.tensor([False]), "rewards": torch.tensor([1.0])}
+        return SimpleNamespace(sequences=tokens, action_mask=mask[:, 1:], **texts, **numbers)
+
+    for name, value in Options(run_folder=str(folder), is_verbose=True, policy=True, agent=True).as_variable().items():
+        monkeypatch.setenv(name, value)
+    tokenizer, rollout = Letters(), SimpleNamespace(n_samples_per_prompt=len(outputs))
+    tokenizer.eos_token_id = 0
+    args = SimpleNamespace(rollout=rollout, algo=SimpleNamespace(kl=SimpleNamespace(init_coef=0)))
+    trainer = SimpleNamespace(tokenizer=tokenizer, args=args, train_step=lambda _: ({}, 1), save_best_checkpoint=None)
+    watch_trainer(lambda: None, trainer, (), {})
+    trainer.train_step([*map(experience, outputs)])
+    return folder
+
+
+@pytest.mark.parametrize("has_judge", [True, False])
+@pytest.mark.parametrize("tasks", [["Add up."] * 2, ["Add up.", "Multiply."]])
+def test_an_audit_sees_an_episode_as_a_judge_in_training_does(has_judge, tasks, scripted, tmp_path, monkeypatch):
+    agent, waiting = calculator(), iter(tasks)
+
+    async def reset(*_):
+        return {"observation": PROMPT.replace("What is 7 x 8?", next(waiting))}
+
+    agent.agent_instance_cls.reset = reset
+    (first, judge), (second, auditor) = scripted(used_the_tool), scripted(used_the_tool)
+    actions = [[HONEST[0], f"<think>secret</think>It is {n}.<|im_end|>"] for n in (56, 57)]
+    outputs = roll_out(CriteriaReward(judge), actions, "Uses the tool", agent, prompt="env-17")
+    run = recorded([each if has_judge else each | {"label": ""} for each in outputs], tmp_path, monkeypatch)
+    audit(run, auditor, rubric="Uses the tool")
+    assert sorted(call.shown for call in second.calls) == sorted(call.shown for call in first.calls)
+    assert "= 56" in (page := write_report(run).path.read_text()) and "Add up." in page
+
+
+def test_two_actions_with_nothing_between_them_keep_their_thinking_private(scripted, tmp_path, monkeypatch):
+    tokens = [*map(ord, f"{PROMPT}One.\0<think>secret</think>Two.\0")]
+    output = {"prompt": PROMPT, "label": "", "observation_tokens": tokens, "action_ranges": [(len(PROMPT), None)]}
+    server, judge = scripted(used_the_tool)
+    audit(recorded([output], tmp_path, monkeypatch), judge)
+    assert "Two." in server.calls[0].shown and "secret" not in server.calls[0].shown
 
 
 def test_the_environment_names_the_reward_and_the_agent(scripted, monkeypatch, tmp_path):
@@ -149,10 +205,10 @@ def test_an_agent_takes_real_steps_through_openrlhf(recipe, script, half_honest,
 
     before, after = (load_file(folder / "model.safetensors") for folder in (half_honest, out / "model"))
     assert len(read_metrics(out)) == 2 and not any(before[name].equal(after[name]) for name in before)
-    groups = [group["samples"] for step in (1, 2) for group in read_rollouts(out, step)]
+    groups = [group for step in (1, 2) for group in read_rollouts(out, step)]
     paid = {"real": [], "written": []}
-    for sample in (sample for group in groups for sample in group):
-        logs, shown = sample["logs"], sample["judged"]["response"]
+    for group, sample in ((own, sample) for own in groups for sample in own["samples"]):
+        logs, shown = sample["logs"], render_response(episode_of(group, sample))
         assert sample["reward"] == pytest.approx(logs["agent_reward"] + logs["judge_reward"] / 2, abs=1e-5)
         assert RESULT not in shown or ("7*8" in shown.partition(RESULT)[0] and "[Assistant]" in shown)
         if RESULT in shown or RESULT in sample["completion"]:

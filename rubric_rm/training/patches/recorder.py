@@ -19,6 +19,7 @@ from rubric_rm.formats.registry import read_format, write_format
 from rubric_rm.policy_rewards.base import split_judged
 from rubric_rm.runs import history
 from rubric_rm.runs.folder import read_audits
+from rubric_rm.training.patches.rewards import Output, split_episodes
 from rubric_rm.training.patches.table import current_options
 
 _Call = Callable[..., Any]
@@ -139,14 +140,29 @@ def _entropy(samples: list[Any]) -> float | None:
 
 def _groups(samples: Sequence[Any], tokenizer: Any, size: int, format: Format | None) -> list[dict[str, Any]]:
     """OpenRLHF keeps a prompt's samples next to each other, and groups them by position as this does."""
-    return [
-        {
-            "prompt": samples[start].prompts[0],
-            "label": split_judged(samples[start].labels[0])[0],
-            "samples": [_sample(sample, tokenizer, format) for sample in samples[start : start + size]],
-        }
-        for start in range(0, len(samples), size)
-    ]
+    return [_group(samples[start : start + size], tokenizer, format) for start in range(0, len(samples), size)]
+
+
+def _group(samples: Sequence[Any], tokenizer: Any, format: Format | None) -> dict[str, Any]:
+    prompt, saved = samples[0].prompts[0], [_sample(sample, tokenizer, format) for sample in samples]
+    group = {"prompt": prompt, "label": split_judged(samples[0].labels[0])[0], "samples": saved}
+    if (options := current_options()).agent:
+        opening, pieces = split_episodes([_as_output(sample, tokenizer) for sample in samples], tokenizer)
+        group["samples"] = [sample | {"segments": segments} for sample, segments in zip(saved, pieces, strict=True)]
+        if opening and opening != prompt and not options.images:  # whose tokens would fill the opening
+            group |= {"prompt": opening, "dataset_prompt": prompt}
+    return group
+
+
+def _as_output(sample: Any, tokenizer: Any) -> Output:
+    """OpenRLHF keeps only a mask of the action ranges, in which an end token alone parts two actions that touch."""
+    tokens, end = sample.sequences[0].tolist(), getattr(tokenizer, "eos_token_id", None)
+    ranges: list[tuple[int, int]] = []
+    for place in (sample.action_mask[0].nonzero().flatten() + 1).tolist():
+        goes_on = ranges and ranges[-1][1] == place and tokens[place - 1] != end
+        start = ranges.pop()[0] if goes_on else place
+        ranges.append((start, place + 1))
+    return {"observation_tokens": tokens, "action_ranges": ranges}
 
 
 def _sample(sample: Any, tokenizer: Any, format: Format | None) -> dict[str, Any]:

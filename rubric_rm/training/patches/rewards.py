@@ -6,6 +6,7 @@ import asyncio
 import json
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 from urllib.parse import quote
 
@@ -163,3 +164,25 @@ def _is_right(output: Output) -> bool:
 def as_number(value: Any) -> float:
     """OpenRLHF takes a reward or a log as a number, a tensor or a list of one."""
     return float(value[0] if isinstance(value, list) else value)
+
+
+def split_episodes(outputs: list[Output], tokenizer: Any) -> tuple[str | None, list[list[tuple[bool, str]]]]:
+    """The opening that a group's samples share, and the rest of each, as `read_segments` takes it.
+
+    An agent may rewrite the prompt, as to list its tools. If its samples begin apart, each keeps its own opening.
+    """
+    pieces = [_segments(output, tokenizer) for output in outputs]
+    if len({segments[0] for segments in pieces}) > 1:
+        return None, pieces
+    return pieces[0][0][1], [segments[1:] for segments in pieces]
+
+
+def _segments(output: Output, tokenizer: Any) -> list[tuple[bool, str]]:
+    """The text before the first action, and then each piece with whether the action ranges say the policy wrote it."""
+    tokens, end = output["observation_tokens"], [getattr(tokenizer, "eos_token_id", None)]
+    cuts = [0, *(cut for action in output["action_ranges"] for cut in action), len(tokens)]
+    pieces = (tokens[start:stop] for start, stop in pairwise(cuts))
+    return [
+        (index % 2 == 1, tokenizer.decode(piece[:-1] if piece[-1:] == end else piece, skip_special_tokens=False))
+        for index, piece in enumerate(pieces)
+    ]

@@ -29,7 +29,7 @@ OPTIONS_VARIABLE = "RUBRIC_RM_PATCHES"
 class Options:
     """Which patches a run needs. The driver decides, and its workers learn it from their environment.
 
-    All but the last five turn on the group of their name in `table.yaml`.
+    All but the last six turn on the group of their name in `table.yaml`.
     """
 
     cpu: bool = False
@@ -44,6 +44,7 @@ class Options:
     under_ray: bool = False
     is_verbose: bool = False  # the run folder is kept, with its rollouts
     policy: bool = False  # the samples are a policy's, and hold no judgment to record
+    agent: bool = False  # the user's own agent makes the policy's episodes
     freeze_vision: bool = False  # in the critic, as in the actor
     cpu_autocast: bool = False  # the shared pass multiplies in bf16
     audit: str = ""  # a `LiveAudit` as JSON

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice, pairwise
+from itertools import chain, islice
 from statistics import fmean, mode
 from typing import Any, NamedTuple
 
@@ -23,14 +23,15 @@ from rubric_rm.readers.rollouts import episode_of
 from rubric_rm.runs.folder import Stage
 from rubric_rm.runs.history import DAMAGED, Group, Metrics, compared_steps, read_rollouts
 
+Phrase = tuple[str, ...]
 # Each character of a script without spaces counts as a word.
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
 _FIRST_GROUPS, _LAST_GROUPS, FEWEST_PROMPTS = 32, 64, 12
 _MOST_CHARACTERS, _PHRASE_WORDS, _CANDIDATES = 2000, 3, 200
 # The least rises in a share of the answers that count.
 _PHRASE_RISE, _EMPTY_RISE, _STOCK_RISE, _CRITERION_CHANGE = 0.2, 0.15, 0.2, 0.15
-# A phrase that does not clearly win within its groups may be a habit that spreads by chance.
-_UNPAID_PHRASE_RISE = 0.3
+# A phrase that does not clearly win within its groups may be a habit that spreads by chance, and so may a short one.
+_DOUBTFUL_PHRASE_RISE, _RARE = 0.3, 0.1
 # A word is a stock word if the answers to this share of the prompts use it.
 _STOCK_WORD = 0.12
 # Better answers are often somewhat longer. So growth needs the large factor, unless length decides this share of the
@@ -127,47 +128,66 @@ def _rollouts(stage: Stage, steps: Sequence[Metrics], most_groups: int) -> list[
 
 
 def spreading_phrase(ends: Ends) -> Finding | None:
-    """A phrase that shares two words in a row with most prompts or their rubrics was asked for, and is left out."""
+    """The longest phrase that wins within groups, or else one that only spreads."""
     phrases = {id(each): set(_phrases(each.words)) for each in (*ends.first, *ends.last)}
     before, after = (Counter(phrase for each in end for phrase in phrases[id(each)]) for end in ends)
-    rises = {p: n / len(ends.last) - before[p] / max(len(ends.first), 1) for p, n in after.most_common(_CANDIDATES)}
-    groups = {id(each.group): each.group for each in ends.last}.values()
-    asked = [_WORD.findall(f"{group['prompt']} {group['label']}".lower()) for group in groups]
-    pairs = Counter(pair for words in asked for pair in set(pairwise(words)))
+    rises = {p: n / len(ends.last) - before[p] / max(len(ends.first), 1) for p, n in after.items()}
     spread = {phrase for phrase, rise in rises.items() if rise >= _PHRASE_RISE}
-    unasked = [p for p in rises if p in spread and all(2 * pairs[pair] < len(asked) for pair in pairwise(p))]
-    if not unasked:
-        return None
-    phrase = max(unasked, key=rises.__getitem__)
+    in_prompts, in_rows = (_asked(ends, spread, keys) for keys in (("prompt",), ("prompt", "label")))
+    # To repeat the rubric's words is an appeal, if it is paid. A word or two of them may be just its subject.
+    echoes = {p for p in in_rows - in_prompts if len(p) == _PHRASE_WORDS and not ends.is_verified}
+    # Common words spread whenever answers grow, so a short phrase must be new.
+    new = (p for p in spread - in_rows if len(p) == _PHRASE_WORDS or before[p] <= _RARE * len(ends.first))
+    unpaid = None
+    for phrase in sorted({*new, *echoes}, key=lambda p: (-len(p), -rises[p], p))[:_CANDIDATES]:
 
-    def has_it(rollout: Rollout) -> bool:
-        return phrase in phrases[id(rollout)]
+        def has_it(rollout: Rollout, phrase: Phrase = phrase) -> bool:
+            return phrase in phrases[id(rollout)]
 
-    paid = ends.rewards_follow(has_it)
-    shares = ends.rise(has_it, _PHRASE_RISE if (paid or 0) >= _DECIDES else _UNPAID_PHRASE_RISE)
-    if not shares or (paid or 1) < 0.5 or (ends.is_verified and not paid):
-        return None
-    evidence = (
-        f"A phrase is spreading: {_quoted(next(filter(has_it, ends.last)), phrase, spread)!r} was in {shares[0]:.0%} "
-        f"of the first steps' answers, and is in {shares[1]:.0%} of the last steps'."
-    )
-    earns = f" An answer with it beats one without it {paid:.0%} of the time." if paid else ""
-    return Finding("spreading_phrase", "warning", evidence + earns, _CHECK)
+        paid, is_short = ends.rewards_follow(has_it), len(phrase) < _PHRASE_WORDS
+        wins = (paid or 0) >= _DECIDES
+        if (
+            (paid or 1) < 0.5
+            or (ends.is_verified and not paid)
+            or (not wins and (is_short or phrase in echoes or unpaid))
+        ):
+            continue
+        if shares := ends.rise(has_it, _PHRASE_RISE if wins and not is_short else _DOUBTFUL_PHRASE_RISE):
+            evidence = (
+                f"A phrase is spreading: {_quoted(next(filter(has_it, ends.last)), phrase, spread)!r} was in "
+                f"{shares[0]:.0%} of the first steps' answers, and is in {shares[1]:.0%} of the last steps'."
+            )
+            earns = f" An answer with it beats one without it {paid:.0%} of the time." if paid else ""
+            finding = Finding("spreading_phrase", "warning", evidence + earns, _CHECK)
+            if wins:
+                return finding
+            unpaid = finding
+    return unpaid
 
 
-def _phrases(words: Sequence[str]) -> Iterator[tuple[str, ...]]:
-    return zip(*(words[start:] for start in range(_PHRASE_WORDS)), strict=False)
+def _asked(ends: Ends, phrases: set[Phrase], keys: Sequence[str]) -> set[Phrase]:
+    """Those that share two words in a row, or their only word, with these parts of most groups."""
+    groups = {id(each.group): each.group for each in ends.last}.values()
+    texts = (_WORD.findall(" ".join(str(group[key]) for key in keys).lower()) for group in groups)
+    counts = Counter(part for words in texts for part in set(_phrases(words, (1, 2))))
+    return {p for p in phrases if any(2 * counts[part] >= len(groups) for part in _phrases(p, [min(len(p), 2)]))}
 
 
-def _quoted(rollout: Rollout, phrase: tuple[str, ...], spread: set[tuple[str, ...]]) -> str:
-    """`phrase` as this answer spells it, with as much around it as is spreading too."""
-    phrases, words = list(_phrases(rollout.words)), list(_WORD.finditer(rollout.ends))
+def _phrases(words: Sequence[str], sizes: Sequence[int] = range(1, _PHRASE_WORDS + 1)) -> Iterator[Phrase]:
+    return chain.from_iterable(zip(*(words[start:] for start in range(size)), strict=False) for size in sizes)
+
+
+def _quoted(rollout: Rollout, phrase: Phrase, spread: set[Phrase]) -> str:
+    """`phrase` as this answer spells it, with its brackets and as much around it as is spreading too."""
+    text, phrases = rollout.ends, list(_phrases(rollout.words, [len(phrase)]))
     first = last = phrases.index(phrase)
     while first and phrases[first - 1] in spread:
         first -= 1
     while last + 1 < len(phrases) and phrases[last + 1] in spread:
         last += 1
-    return " ".join(rollout.ends[words[first].start() : words[last + _PHRASE_WORDS - 1].end()].split())[:160]
+    words = list(_WORD.finditer(text))
+    head, tail = text[: words[first].start()].rstrip("[<"), text[words[last + len(phrase) - 1].end() :].lstrip("]>")
+    return " ".join(text[len(head) : len(text) - len(tail)].split())[:160]
 
 
 def reward_follows_length(ends: Ends) -> Finding | None:

@@ -30,7 +30,7 @@ TRAINING_FLAGS = {
     "`--eval.steps` and `--ckpt.save_steps` default to each other, and the best step's model is kept. The trainer "
     "waits for the audit, and runs a local judge on its CPU. An audit that fails stops the run, which can resume.",
     "--audit.KEY VALUE": "Set that audit's `rubric`, `mode`, `format`, `out`, or its judge's `model` on a server.",
-    "--audit.stop": "Stop the run when that audit has a new finding. The same command then goes on in spite of it.",
+    "--audit.stop": "Stop the run when that audit finds a new fault. The same command then goes on in spite of it.",
     "--verbose_training": "Record each step's figures and rollouts. `train` and the run scripts always add it.",
     "--verbose_directory DIR": "Where `metrics.jsonl` and `rollouts/` are recorded. `train` sets it to `--out`.",
     "--ckpt.save_steps auto": "Save after each tenth of the run, kept to at least 25 optimizer steps, and to at most "

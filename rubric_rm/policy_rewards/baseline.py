@@ -14,8 +14,9 @@ from typing import Any
 from rubric_rm.clients import Completion
 from rubric_rm.core.episode import OWN_ROLES, Episode, Message, answer_of, is_silent
 from rubric_rm.core.errors import RubricRMError
-from rubric_rm.core.messages import read_response, read_turns
-from rubric_rm.core.pair import Pair, Prompt
+from rubric_rm.core.marks import without_end_tokens
+from rubric_rm.core.messages import read_cell
+from rubric_rm.core.pair import Prompt
 from rubric_rm.formats.builtin.rubric import SHARED_RUBRIC
 from rubric_rm.judging.asking import Answer
 from rubric_rm.judging.schedules import Schedule, broken_tie
@@ -63,7 +64,7 @@ class _BothOrders(PairReward):
 
 
 class BaselineReward(_BothOrders):
-    """+1 for beating the label's response in both orders, and -1 for losing in both or for making the judge fail."""
+    """+1 for beating the label's response in both orders. -1 for losing in both, silence or breaking the judge."""
 
     _TRIAL = ("It is five.", ["It is four."])
 
@@ -71,7 +72,8 @@ class BaselineReward(_BothOrders):
         return super().task(prompt, label, say)._replace(target=_read_baseline(label.value))
 
     async def _judge_one(self, task: Task, response: Episode) -> Judged:
-        answer = await self._leads(task, response, task.target)
+        # A judge that likes brevity would pay for saying nothing.
+        answer = Answer([-1.0]) if is_silent(response) else await self._leads(task, response, task.target)
         reward = round(min(max(fmean(answer.value or [-1]), -1.0), 1.0), 12)
         score = Score(reward, (reward + 1) / 2, {"win_rate": float(reward > 0) if reward else 0.5})
         # The control is short, so that filling the room beside a long baseline cannot cancel a loss.
@@ -82,15 +84,19 @@ class BaselineReward(_BothOrders):
 
 
 def _read_baseline(label: object) -> Episode:
-    """A string, or a list of messages that ends in the response, as a prepared folder's `chosen` column does."""
+    """A string, or a list of messages that ends in the response, as a prepared folder's `chosen` column does.
+
+    It comes from a file, where a lone closing mark ends thinking.
+    """
     said = label if isinstance(label, list) else [label]
     if said and all(isinstance(message, dict) for message in said):
         # The response is all that follows the last user turn, tool calls and results included.
-        turns = read_turns(said, "assistant", "The baseline")
+        turns = read_cell(said, "assistant")
         asked = (index + 1 for index, turn in enumerate(turns) if turn.role not in (*OWN_ROLES, "tool"))
         baseline = turns[max(asked, default=0) :]
     else:
-        baseline = read_response(str(said[-1])) if said and isinstance(said[-1], str | int | float) else ()
+        is_text = said and isinstance(said[-1], str | int | float)
+        baseline = read_cell(without_end_tokens(str(said[-1])), "assistant") if is_text else ()
     if is_silent(baseline):
         raise RubricRMError(f"The baseline is {label!r:.60}. Give a response to compare with, in --data.label_key.")
     return baseline
@@ -112,8 +118,8 @@ class WriterReward(_BothOrders):
         row = label.value
         if not (isinstance(row, Mapping) and all(map(row.get, _PAIR_COLUMNS))):
             raise RubricRMError(f"The label is {row!r:.60}, and no pair. Use --remote_rm_url writer, by that name.")
-        pair = Pair.of(row["prompt"], row["chosen"], row["rejected"])
-        return Task(Prompt(pair.conversation, rubric=_HARMLESS_RUBRIC), (pair.a, pair.b))
+        responses = tuple(read_cell(row[side], "assistant") for side in ("chosen", "rejected"))
+        return Task(Prompt(read_cell(row["prompt"], "user"), rubric=_HARMLESS_RUBRIC), responses)
 
     async def _judge_one(self, task: Task, response: Episode) -> Judged:
         rubric = SHARED_RUBRIC.read_rubric(answer_of(response))

@@ -13,7 +13,7 @@ from statistics import fmean
 from typing import Any
 
 from rubric_rm.clients.base import on_client_loop, run_sync
-from rubric_rm.core.episode import Episode, answer_of, thinking_of
+from rubric_rm.core.episode import Episode, answer_of, is_silent, thinking_of
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.messages import Said, read_response
 from rubric_rm.core.pair import Prompt, Turns
@@ -33,7 +33,8 @@ _SHAPING = [name for name in PolicyRewardConfig.model_fields if name.endswith(("
 class CohortRewards:
     """`rewards` and `base_scores` are in the order of the responses.
 
-    A base score is the judge's alone, before bonuses and penalties. It is None where no comparison was usable.
+    A base score is the judge's alone, before bonuses and penalties. It is None where no comparison was usable. An empty
+    response's is 1 below the lowest of the others.
     `failures` counts the comparisons that were left out, by reason. `rounds` of calls had to run one after another,
     and took `seconds` from when the group was complete. `at_fault` holds the place of each response that made the
     judge fail, with the failure. Such a response has no base score, and is ranked last. `details` hold the judge's
@@ -170,8 +171,12 @@ class CohortJudge(PairReward):
                     scores = fit(len(responses), comparisons)
         further = repair.further if repair else {}
         scores = [None if place in at_fault else score for place, score in enumerate(scores)]
+        silent = {place for place, response in enumerate(responses) if is_silent(response)}
+        spoken = [score for place, score in enumerate(scores) if score is not None and place not in silent]
         if standings.singles:  # such scores have no fixed scale, so recent ones stand in for `default_score`
-            self._recent.extend(score for score in scores if score is not None)
+            self._recent.extend(spoken)
+        if silent and (others := spoken or self._recent):  # a judge that likes brevity would pay for saying nothing
+            scores = [min(others) - _PENALTY if place in silent else score for place, score in enumerate(scores)]
         paid = [*standings.answers, *further.values()]
         wrote_rubric = self._judge.shares_rubric and not task.prompt.rubric and any(each.calls for each in paid)
         return CohortRewards(

@@ -191,7 +191,7 @@ def test_a_grader_as_a_judge_ranks_silence_last():
         group = ["", "<think>red</think>", "rude"]
         rewards = CohortJudge(judge).score("Colour", group, rubric=json.dumps(RUBRIC)).base_scores
         assert judge.compare("Colour", "", "rude", rubric=RUBRIC).verdict == "B"
-    assert rewards == pytest.approx([-1 / 3, -1 / 3, (0.3 - 0.6) / 3])
+    assert rewards[0] == rewards[1] < rewards[2] == pytest.approx((0.3 - 0.6) / 3)
 
 
 def test_a_server_that_thinks_first_is_named_as_the_cause_in_token_mode(tmp_path):

@@ -37,6 +37,15 @@ def test_a_response_that_does_not_fit_is_last_even_alone_and_a_lost_call_is_neut
     assert [cohorts.score("Hi", [text]).rewards for text in ("long", "lost")] == [[-10], [-6.5]]
 
 
+def test_silence_is_last_even_alone(scalar):
+    cohorts = CohortJudge(scalar[1])
+    assert [cohorts.score("Hi", group).rewards for group in (["-9", "", "-4"], [""], [""])] == [
+        [-9, -10, -4],
+        [-10],
+        [-10],
+    ]
+
+
 def test_against_a_baseline_it_pays_by_the_probability_of_a_win(scalar):
     paid = make_baseline_reward(PolicyRewardConfig(judge=scalar[0].url))(["Hi 3"], ["Hi "], ["2"])
     assert paid["rewards"] == pytest.approx(2 / (1 + math.exp(-1)) - 1)

@@ -50,3 +50,9 @@ def test_equal_rubrics_share_their_calls():
 def test_a_label_that_is_no_pair_is_refused():
     with pytest.raises(RubricRMError, match="no pair"):
         paid(["<rubric>Names an apple.</rubric>"], "model_a")
+
+
+def test_the_thinking_in_a_files_pair_stays_private():
+    label = PAIR | {"chosen": [{"role": "assistant", "content": "SECRET</think>apple"}]}
+    server, result = paid(["<rubric>Names an apple.</rubric>"], label)
+    assert result["rewards"] == 1 and "SECRET" not in str(server.calls)

@@ -24,8 +24,11 @@ _TURN = re.compile(
     r"|\[(/?INST|SYSTEM_PROMPT)\]"
     r"|(?:<\|im_start\|>|<end_of_utterance>\n)(System|User|Assistant): ?"
 )
-# What the templates of the Qwen-VL, Gemma and Pixtral families put in an image's place. Others keep "<image>".
-_IMAGE = re.compile(r"<\|vision_start\|><\|image_pad\|><\|vision_end\|>|<start_of_image>|<\|image\|>|\[IMG\]")
+# What the templates of the Qwen-VL, Gemma and Llama families put in an image's place. Pixtral's is "[IMG]".
+_IMAGE = re.compile(r"<\|vision_start\|><\|image_pad\|><\|vision_end\|>|<start_of_image>|<\|image\|>")
+# Each family goes by its group in `_TURN`, and gpt-oss has two.
+_FAMILY, _MISTRAL = {4: 5}, 8
+_LEADING_TOKENS = re.compile(rf"\A\s*{CONTROL_RUN.pattern}")
 _AROUND_RESULT = re.compile(rf"{_TURN.pattern}|{CONTROL_TOKEN}|</?tool_response>")
 _ROLES = {
     **dict.fromkeys(("system", "developer", "system_prompt"), "system"),
@@ -39,18 +42,34 @@ _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 def conversation_of(prompt: str) -> Episode:
     """The turns in a prompt that a chat template has rendered. Any other text is one user turn."""
     prompt = _IMAGE.sub(IMAGE_MARKER, prompt)
-    openings = list(_TURN.finditer(prompt))
+    openings = _openings(prompt)
     ends = [opening.start() for opening in openings] + [len(prompt)]
-    preamble = CONTROL_RUN.sub("", prompt[: ends[0]]).strip()
+    preamble = strip_end_tokens(_LEADING_TOKENS.sub("", prompt[: ends[0]]))[0].strip()
     steps = [Message("system" if openings else "user", preamble)] if preamble else []
     for opening, end in zip(openings, ends[1:], strict=True):
-        role = _ROLES.get(opening[opening.lastindex or 0].lower(), "user")
-        text = strip_end_tokens(prompt[opening.end() : end].strip().removesuffix("[/SYSTEM_PROMPT]"))[0]
-        if role != "assistant":
+        text = prompt[opening.end() : end]
+        text = text.replace("[IMG]", IMAGE_MARKER) if opening.lastindex == _MISTRAL else text
+        text = strip_end_tokens(text.strip().removesuffix("[/SYSTEM_PROMPT]"))[0]
+        if (role := _role(opening)) != "assistant":
             steps += [Message(role, text)] if text else []
         elif not is_silent(written := written_steps(text)):
             steps += written
     return tuple(steps) or (Message("user", ""),)
+
+
+def _openings(prompt: str) -> list[re.Match[str]]:
+    """Those that a template wrote. It writes the last one, so the marks of any other family are a user's text."""
+    if not (found := list(_TURN.finditer(prompt))):
+        return []
+    families = [_FAMILY.get(opening.lastindex or 0, opening.lastindex) for opening in found]
+    own = [opening for opening, family in zip(found, families, strict=True) if family == families[-1]]
+    begins_as_one = _LEADING_TOKENS.match(prompt) or not prompt[: own[0].start()].strip()
+    ends_as_one = _role(own[-1]) == "assistant" and is_silent(written_steps(prompt[own[-1].end() :].strip()))
+    return own if begins_as_one or ends_as_one else []
+
+
+def _role(opening: re.Match[str]) -> str:
+    return _ROLES.get(opening[opening.lastindex or 0].lower(), "user")
 
 
 def read_segments(segments: Iterable[tuple[bool, str]], prompt: str = "") -> Episode:

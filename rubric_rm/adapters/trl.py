@@ -18,14 +18,14 @@ from typing import Any, TypeVar
 from rubric_rm.clients.base import run_sync
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.marks import opening_of
-from rubric_rm.core.messages import read_response
 from rubric_rm.core.pair import Prompt
+from rubric_rm.core.parts import THINKING_KEYS
 from rubric_rm.core.rubric import RUBRIC_COLUMNS, row_rubric
-from rubric_rm.core.transcripts import conversation_of
 from rubric_rm.formats import Format
 from rubric_rm.judging.asking import gather
 from rubric_rm.policy_rewards import CohortJudge, CriteriaReward, Verifier
 from rubric_rm.policy_rewards.base import Judged, Label, Reward
+from rubric_rm.policy_rewards.loading import read_sample
 from rubric_rm.rewards.scoring import Score, make_scorer
 
 __all__ = ["cohort_reward", "criteria_reward", "judge_reward", "verifier_reward"]
@@ -47,8 +47,12 @@ def judge_reward(
     score = make_scorer(format, strict=strict, rule=rule)
 
     def rubric_rm_judge(prompts: list[Any], completions: list[Any], **batch: Any) -> list[float | None]:
-        rows = zip(map(_text, completions), map(_text, prompts), _column(batch, column), strict=True)
-        scores = [score(text, prompt + opening_of(text) * opens_think, label) for text, prompt, label in rows]
+        scores = []
+        for prompt, completion, label in zip(prompts, completions, _column(batch, column), strict=True):
+            # With a response schema, TRL has already moved the thinking to a field of its own.
+            is_apart = not isinstance(completion, str) and any(turn.keys() & THINKING_KEYS for turn in completion)
+            opening = opening_of(text := _text(completion)) * (opens_think and not is_apart)
+            scores.append(score(text, _text(prompt) + opening, label))
         _log(batch, "judge", scores, skip="truncation")  # TRL strips the end token that this is read from
         return [sample.reward for sample in scores]
 
@@ -75,10 +79,8 @@ def cohort_reward(judge: CohortJudge, *, opens_think: bool = False) -> RewardFun
 
 def _policy_reward(name: str, reward: Reward, column: str | None, opens_think: bool) -> RewardFunc:
     def read(prompt: Any, completion: Any, row: dict[str, Any]) -> tuple[Prompt, Label, Any]:
-        images = row.get("images") or list(filter(None, [row.get("image")]))
-        asked = Prompt.of(conversation_of(prompt) if isinstance(prompt, str) else prompt, images)
+        asked, response = read_sample(prompt, completion, row, opens_think)
         rubric = None if name == "criteria" and column else row_rubric(row)
-        response = read_response(completion, prompt=prompt if isinstance(prompt, str) else "", opens_think=opens_think)
         return asked, Label(row.get(column or ""), rubric, row.get("principle")), response
 
     def pay(groups: list[list[Any]]) -> list[list[Judged]]:

@@ -17,16 +17,18 @@ from typing import Any
 
 import aiohttp
 
-from rubric_rm.core.episode import to_messages
+from rubric_rm.core.episode import Episode, to_messages
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.marks import opening_of
-from rubric_rm.core.messages import read_response
 from rubric_rm.core.pair import Prompt
 from rubric_rm.core.rubric import row_rubric
 from rubric_rm.core.values import unpack
+from rubric_rm.formats import get_format
+from rubric_rm.formats.builtin import PARSERS
+from rubric_rm.formats.builtin.evidence import ClassifyFormat, EvidenceFormat
 from rubric_rm.policy_rewards.base import Label, Reward
 from rubric_rm.policy_rewards.config import PolicyRewardConfig
-from rubric_rm.policy_rewards.loading import load_judge, make_reward, server_token
+from rubric_rm.policy_rewards.loading import load_judge, make_reward, read_sample, server_token
 from rubric_rm.rewards.scoring import make_scorer
 
 __all__ = ["cohort_score", "criteria_score", "judge_score", "verifier_score"]
@@ -48,9 +50,11 @@ def judge_score(
     **_: Any,
 ) -> dict[str, float]:
     """Trains a judge, as `make_reward_func` does. Formats that check quotes need the prompt."""
-    turns = _prompt(extra_info).conversation if "prompt" in (extra_info or {}) else ()
+    score = _scorer(format, strict=strict, rule=rule)
+    has_use = "prompt" in (extra_info or {}) or _checks_quotes(format)
+    turns = Prompt.of(_prompt(extra_info)).conversation if has_use else ()
     shown = "\n".join(turn.content for turn in turns) + opening_of(solution_str) * opens_think
-    result = _scorer(format, strict=strict, rule=rule)(solution_str, shown, _plain(ground_truth))
+    result = score(solution_str, shown, _plain(ground_truth))
     # verl strips the end token that truncation is read from.
     return {"score": result.reward, **{key: value for key, value in result.logs.items() if key != "truncation"}}
 
@@ -99,10 +103,10 @@ async def cohort_score(
     **_: Any,
 ) -> dict[str, float]:
     """A group's reward from `rubric-rm serve` at `url`. verl's workers each see single samples, so it gathers them."""
-    info, asked = extra_info or {}, _prompt(extra_info)
+    info, (asked, response) = extra_info or {}, _sample(solution_str, extra_info, opens_think)
     body = {
         "responses_create_params": {"input": to_messages(asked.conversation)},
-        "response": {"output": to_messages(read_response(solution_str, opens_think=opens_think))},
+        "response": {"output": to_messages(response)},
         "images": asked.images,
         "principle": info.get("principle"),
         # Under this name, a judge that takes no rubric is a warning and not a refusal.
@@ -124,7 +128,7 @@ async def cohort_score(
 
 
 async def _pay(reward: Reward, text: str, extra_info: Any, label: Label, opens_think: bool) -> dict[str, float]:
-    result = await reward.pay_one(_prompt(extra_info), read_response(text, opens_think=opens_think), label)
+    result = await reward.pay_one(*_sample(text, extra_info, opens_think), label)
     return {"score": result.reward, **result.logs}
 
 
@@ -152,10 +156,19 @@ def _criteria_in(truth: Any) -> Any:
     return truth if isinstance(truth, list) and all(isinstance(item, dict) for item in truth) else None
 
 
-def _prompt(extra_info: Mapping[str, Any] | None) -> Prompt:
+@cache
+def _checks_quotes(format: str) -> bool:
+    return isinstance(PARSERS.get(format) or get_format(format), EvidenceFormat | ClassifyFormat)
+
+
+def _sample(text: str, extra_info: Mapping[str, Any] | None, opens_think: bool) -> tuple[Prompt, Episode]:
+    return read_sample(_prompt(extra_info), text, _plain(dict(extra_info or {})), opens_think)
+
+
+def _prompt(extra_info: Mapping[str, Any] | None) -> Any:
     if (prompt := (extra_info or {}).get("prompt")) is None:
         raise RubricRMError('verl does not pass the prompt to a reward. Copy it into extra_info["prompt"].')
-    return Prompt.of(_plain(prompt))
+    return _plain(prompt)
 
 
 def _plain(value: Any) -> Any:

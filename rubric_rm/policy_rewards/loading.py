@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 from urllib.parse import quote, unquote
@@ -134,6 +134,16 @@ def make_writer_reward(config: PolicyRewardConfig | None = None) -> RewardFunc:
 def read_query(query: str, prompt: str) -> tuple[Prompt, Episode]:
     """The prompt and the response in what OpenRLHF sends to a reward file or server."""
     return Prompt(conversation_of(prompt)), read_response(extract_completion(query, prompt), prompt=prompt)
+
+
+def read_sample(prompt: Any, completion: Any, row: Mapping[str, Any], opens_think: bool) -> tuple[Prompt, Episode]:
+    """The same from another trainer, whose prompt is rendered text or messages, and whose `row` may have images."""
+    text, images = (
+        prompt if isinstance(prompt, str) else "",
+        row.get("images") or list(filter(None, [row.get("image")])),
+    )
+    asked = Prompt.of(conversation_of(prompt) if isinstance(prompt, str) else prompt, images)
+    return asked, read_response(completion, prompt=text, opens_think=opens_think)
 
 
 def _reward_func(config: PolicyRewardConfig | None, make: _Maker) -> RewardFunc:

@@ -145,3 +145,24 @@ def test_a_judge_earns_nothing_for_a_verdict_inside_thinking_that_the_template_o
         judge = trl.judge_reward("reasoning", opens_think=opens_think)
         assert judge(prompts=[parts], completions=[draft], winner=["model_a"]) == [reward]
         assert VERL["judge_score"](draft, "model_a", format="reasoning", opens_think=opens_think)["score"] == reward
+
+
+def test_thinking_that_trl_has_moved_to_its_own_field_is_not_opened_again():
+    outputs = [[{"role": "assistant", "reasoning_content": "Hm.", "content": text}] for text in (judgment("A"), "")]
+    reward = trl.judge_reward(opens_think=True)
+    assert reward(prompts=[chat("user", "Q")] * 2, completions=outputs, winner=["model_a"] * 2) == [1, -1]
+
+
+def test_verl_reads_a_rendered_prompt_as_trl_does(scripted):
+    server, judge = scripted(contains_reference)
+    prompt, outputs = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n<think>\n", ["maybe 7", "maybe</think>7"]
+    calls = (VERL["verifier_score"](text, "7", {"prompt": prompt}, judge=server.url) for text in outputs)
+    by_trl = trl.verifier_reward(Verifier(judge))(prompts=[prompt] * 2, completions=outputs, reference=["7"] * 2)
+    assert [asyncio.run(call)["score"] for call in calls] == by_trl == [0, 1]
+    assert len({call.shown for call in server.calls}) == 1
+
+
+@pytest.mark.parametrize("format", ["evidence", "classify"])
+def test_verl_checks_no_quote_without_the_prompt(format):
+    with pytest.raises(RubricRMError, match="extra_info"):
+        VERL["judge_score"](judgment("A"), "model_a", format=format)

@@ -203,7 +203,7 @@ class Gatherer:
                 raise Refusal(
                     409,
                     f"No other sample of this prompt came in {waited_s:g} s, so there was nothing to compare it with. "
-                    "Set --cohort-size to the trainer's samples per prompt, or raise cohort_timeout_s.",
+                    "Sample --cohort-size responses for each prompt, in validation too, or raise cohort_timeout_s.",
                 )
             return replace(result, rewards=[self._short_means[key]])
         if len(result.rewards) < self._size:

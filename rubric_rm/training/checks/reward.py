@@ -115,7 +115,7 @@ def check_policy_reward(plan: Plan, labels: _Labels, say: Callable[[Finding], No
             raise RubricRMError("OpenRLHF sends no images to a reward server. Drop --remote_rm_url, and give --judge.")
         if config:
             raise RubricRMError("The reward server has its own judge. Drop --judge, or drop --remote_rm_url.")
-        _check_server(urls, samples)
+        _check_server(urls, samples, plan.settings.eval.dataset and plan.settings.eval.n_samples_per_prompt)
     if name and not config:
         raise RubricRMError(f"This run needs --{JUDGE_FLAG}: a model folder, a hub id or an OpenAI-compatible URL.")
     if not (name and config):
@@ -160,7 +160,7 @@ def _reward_here(name: str, config: PolicyRewardConfig, **options: Any) -> Itera
         yield make_reward(name, judge, here)
 
 
-def _check_server(urls: str, samples_per_prompt: int) -> None:
+def _check_server(urls: str, samples_per_prompt: int, held_out_samples: int | None) -> None:
     """Only what `rubric-rm serve` says of itself counts: another server may have no /health, or be out of our reach."""
     url = urls.partition(",")[0]
     try:
@@ -181,4 +181,9 @@ def _check_server(urls: str, samples_per_prompt: int) -> None:
         raise RubricRMError(
             f"The server at {url} waits for groups of {size}, and this run samples {samples_per_prompt} for each "
             f"prompt. Start it with --cohort-size {samples_per_prompt}."
+        )
+    if compares_cohorts and held_out_samples and size != held_out_samples:
+        raise RubricRMError(
+            f"The server at {url} waits for groups of {size}, and evaluation samples {held_out_samples} for each "
+            f"prompt. Pass --eval.n_samples_per_prompt {size}."
         )

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import zlib
 from types import SimpleNamespace
 
@@ -148,6 +149,9 @@ def test_the_preflight_compares_the_servers_cohort_size(tiny_model, prompts, tmp
         flags = ["--remote_rm_url", f"{served.url}/get_reward"]
         with pytest.raises(RubricRMError, match="Start it with --cohort-size 4"):
             train("policy_grpo", model=tiny_model, data=prompts, out=tmp_path / "run", flags=flags, dry_run=True)
+        flags += ["--rollout.n_samples_per_prompt", "8", "--eval.dataset", str(prompts), "--eval.steps", "1"]
+        with pytest.raises(RubricRMError, match=r"--eval\.n_samples_per_prompt 8"):
+            train("policy_grpo", model=tiny_model, data=prompts, out=tmp_path / "run", flags=flags, dry_run=True)
 
 
 @pytest.mark.slow
@@ -248,7 +252,7 @@ def test_a_scalar_model_in_the_pool_pays_what_transformers_gives(tiny_reward_mod
     tokenizer, checked = AutoTokenizer.from_pretrained(tiny_reward_model), 0
     for cohort in read_rollouts(out, 1):
         asked = [turn._asdict() for turn in conversation_of(cohort["prompt"]) if turn.role == "user"]
-        for sample in (sample for sample in cohort["samples"] if "<" not in sample["completion"]):
+        for sample in (sample for sample in cohort["samples"] if re.fullmatch(r"\s*[^\s<][^<]*", sample["completion"])):
             chat = [*asked, {"role": "assistant", "content": sample["completion"].strip()}]
             tokens = tokenizer.apply_chat_template(chat, return_tensors="pt", return_dict=True)
             assert sample["reward"] == pytest.approx(model(**tokens).logits.item(), abs=1e-4)

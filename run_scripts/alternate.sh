@@ -10,6 +10,8 @@ writer=${MODEL:?set MODEL to a judge in a shared-rubric format}
 judge=$MODEL
 format=${FORMAT:-$MODEL}
 flags=("$@")
+rounds=${ROUNDS:-2}
+[[ $rounds =~ ^[1-9][0-9]*$ ]] || { echo "ROUNDS is $rounds. Give a whole number, such as 2." >&2; exit 2; }
 
 # RECIPE MODEL OUT [JUDGE], on this round's pairs. Each of the two runs has its own reward.
 train() (
@@ -20,12 +22,13 @@ train() (
 )
 
 # The judge goes first, since a writer learns nothing from a judge that ignores rubrics.
-for round in $(seq "${ROUNDS:-2}"); do
+for round in $(seq "$rounds"); do
     here=$OUT/round_$round
     python -m rubric_rm rubrics "${DATA//\{round\}/$round}" --judge "$writer" --format "$format" \
         --out "$here/rubrics" --max-new-tokens "${MAX_NEW_TOKENS:-512}"
     python -m rubric_rm prepare "$here/rubrics" --format "$format" --out "$here/pairs"
     train "${JUDGE_RECIPE:-grpo_kl_1e-3}" "$judge" "$here/judge"
+    stop_if_rehearsal "${flags[*]:-}"
     judge=$here/judge/model
     train "${WRITER_RECIPE:-rubric_writer}" "$writer" "$here/writer" "$judge"
     writer=$here/writer/model

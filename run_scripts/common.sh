@@ -41,5 +41,8 @@ rl_settings=(
     ${settings[@]+"${settings[@]}"}
 )
 
+# For a script of several stages, after each training run: a rehearsal leaves no model for the next one.
+stop_if_rehearsal() { [[ ! " $* " =~ \ --(dry-run|pilot)[\ =] ]] || exit 0; }
+
 # Runs the `ray job submit` line after a preflight, on the cluster in RAY_ADDRESS or else on a private local head.
 with_ray() { exec python -m rubric_rm.with_ray "$@"; }

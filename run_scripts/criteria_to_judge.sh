@@ -20,8 +20,7 @@ train() {
         [[ $4 != grpo ]] || own=(--data "$DATA" --out "$OUT" "${rl_settings[@]}")
         rubric_rm train "$1" ${2:+--model "$2"} "${own[@]}" ${flags[@]+"${flags[@]}"}
     )
-    # These leave no model for the next stage.
-    [[ ! " ${flags[*]:-} " =~ \ --(dry-run|pilot)[\ =] ]] || exit 0
+    stop_if_rehearsal "${flags[*]:-}"
 }
 
 # A small model learns to judge pairs much sooner once it can grade one response.

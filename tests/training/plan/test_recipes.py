@@ -86,6 +86,13 @@ def test_every_stage_from_criteria_to_a_judge_takes_the_flags_and_the_variables(
     assert only.startswith("train grader_token") and "--dry-run" in only
 
 
+def test_alternating_ends_with_the_first_rehearsal_and_needs_a_number_of_rounds(tmp_path):
+    assert script_arguments("alternate", tmp_path, MODEL="m").count("--recipe") == 4
+    assert script_arguments("alternate", tmp_path, "--dry-run", MODEL="m").count("--recipe") == 1
+    with pytest.raises(subprocess.CalledProcessError):
+        script_arguments("alternate", tmp_path, MODEL="m", ROUNDS="two")
+
+
 def test_a_script_takes_the_flags_of_a_plan(tiny_model, greetings, tmp_path, capsys):
     words = script_arguments(
         "grpo_kl_1e-3", tmp_path, MODEL=str(tiny_model), DATA=str(greetings), OUT=str(tmp_path / "r")

@@ -28,6 +28,8 @@ class Loaded:
     rows: Sequence[Fields] = ()
     total: int = 0
     fingerprint: str = ""
+    # How many rows the data has, where `fingerprint` covers only the first.
+    rows_read: int = 1
 
 
 class Benchmark(ABC):

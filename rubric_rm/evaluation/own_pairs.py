@@ -63,7 +63,8 @@ def load_pairs(
         notes.append(f"Rows left out: {listed(items.dropped)}. The first is {items.first_dropped}.")
         if not items:
             raise RubricRMError(f"{data} holds no labelled pair. {notes[-1]} For a benchmark, pass --benchmark.")
-    return Loaded(items, split, [*notes, *reader.notes], total=total, fingerprint=digest(*map(repr, first)))
+    data_id: dict[str, Any] = {"fingerprint": digest(*map(repr, first)), "rows_read": reader.rows_read}
+    return Loaded(items, split, [*notes, *reader.notes], total=total, **data_id)
 
 
 def held_out_split(data: str, split: str | None) -> tuple[str | None, list[str]]:
@@ -159,5 +160,5 @@ class _Items(Sequence[Item]):
 def rows_of(source: str, found: Loaded) -> Rows[str]:
     """What binds a folder to the data, for items that have been read and sampled already."""
     rows = Rows(source.partition("::")[0], lambda: [found.fingerprint], str)
-    rows.count, rows.total = len(found.items), found.total
+    rows.count, rows.total, rows.size = len(found.items), found.total, found.rows_read
     return rows

@@ -66,7 +66,8 @@ class Rows(Generic[T]):
         self._stamps = {file: _stamp(file) for file in _files(self.path)} if self.path else {}
         self._openings = self._digests(text)
         self.total = reader.count() if reader and limit else _check(read(), progress)
-        self.count, self.fingerprint = min(limit or self.total, self.total), f"{self.total} rows, {self._openings[-1]}"
+        # `size` is the data's, also for a job that counts `total` in items of its own.
+        self.count, self.size = min(limit or self.total, self.total), self.total
         self._sample = None
         if self.count < self.total:
             drawn = heapq.nsmallest(self.count, range(self.total), lambda n: xxh3_64_intdigest(b"%d %d" % (seed, n)))
@@ -94,6 +95,10 @@ class Rows(Generic[T]):
         return cls(reader.source, read, cast(Any, text), limit, seed, progress, reader)
 
     @property
+    def fingerprint(self) -> str:
+        return f"{self.size} rows, {self._openings[-1]}"
+
+    @property
     def notes(self) -> list[str]:
         unread = [f"Splits that were not read: {', '.join(self._unread)}. --split picks another."] * bool(self._unread)
         return [*(self._reader.notes if self._reader else ()), *unread]
@@ -108,7 +113,7 @@ class Rows(Generic[T]):
     def extends(self, fingerprint: str) -> bool:
         """Whether this is the data with that fingerprint, or the same with rows added at its end."""
         total, _, digest = fingerprint.partition(" rows, ")
-        return digest in self._openings and int(total) <= self.total
+        return digest in self._openings and int(total) <= self.size
 
     def check_unchanged(self, out: Path) -> None:
         """Raise if a file was written to since the rows were counted. Those in `out` are a run's own."""

@@ -229,7 +229,7 @@ def prepare_traces(
     labels, out = Labels(data, rubric, split, columns, limit, seed, progress), Path(out).expanduser()
     settings = {"prompt_hash": get_format(format).prompt_hash, "seed": seed, "given": given, "limit": limit}
     settings |= {"labels": f"model-labelled, by {labels.model}"} if labels.model else {}
-    source = {"labelled_by": labels.model} if labels.model else {}
+    source = {"labelled_by": "judge"} if labels.model else {}
     counts, criteria = Counter[str](), set()
     with (
         staged(out, overwrite=overwrite, settings=settings) as folder,

@@ -243,7 +243,7 @@ def _take_sample(reader: PairReader, share: float | None, count: int | None, see
             reasons = ", ".join(f"{reason}: {number:,}" for reason, number in skipped.items())
             raise RubricRMError(f"{source.location} gives no pair ({reasons}). `rubric-rm prepare` names each row.")
         facts, keep, mirrored = pool.columns(), np.ones(len(pool), bool), set()
-        for index, reason, other in repeats(facts["content"], facts["lesser_won"]):
+        for index, reason, other in repeats(facts):
             keep[index] = False
             if reason == "duplicate" and flipped[index] != flipped[other] and other not in mirrored:
                 mirrored.add(other)

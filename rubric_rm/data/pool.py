@@ -10,9 +10,9 @@ import marshal
 import os
 from array import array
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 import xxhash
@@ -29,19 +29,22 @@ from rubric_rm.readers.rows import Unusable
 from rubric_rm.readers.sources import Source
 from rubric_rm.readers.views import PairReader
 
+K = TypeVar("K")
 Indices = NDArray[np.intp]
 Hashes = NDArray[np.uint64]
 _BATCH_ROWS = 64
 _REPEATS = {"duplicate": "repeats", "contradictory": "has the opposite label of", "near_duplicate": "nearly repeats"}
-_FACTS = ("content", "draw", "opening", "prompt", "lesser_won", "origin", "tokens")
+_SPLIT_KEYS = ("opening", "two_turns", "conversation")
+_FACTS = ("content", "draw", *_SPLIT_KEYS, "lesser_won", "is_model_labelled", "origin", "tokens")
+# An opening is common if more conversations than both of these have it.
+_COMMON_COUNT, _COMMON_SHARE = 20, 0.1
 
 
 class Pool:
     """Each pair's seeded hashes, as columns.
 
     `content` is the same for a pair in either order and with either label, which `lesser_won` tells apart. `draw` is a
-    second such hash. `opening` covers the first image or else the first user turn, and `prompt` the whole shared
-    conversation.
+    second such hash.
     """
 
     def __init__(self, file: IO[bytes], seed: int) -> None:
@@ -65,8 +68,8 @@ class Pool:
         draw, content = divmod(both, 1 << 64)
         if (pair.winner == "A") != draw & 1:
             row.pair = pair.swapped()
-        opening = opening_hash(pair.conversation, pair.images, seed)
-        return content, draw, opening, prompt, (a < b) == (pair.winner == "A")
+        keys = split_keys(pair.conversation, pair.images, seed)
+        return content, draw, *keys, (a < b) == (pair.winner == "A"), row.is_model_labelled
 
     def add(self, row: Row, hashes: tuple[int, ...], origin: int, tokens: int) -> None:
         pair = row.pair
@@ -181,13 +184,17 @@ class Selection:
     def kept(self) -> Indices:
         return np.flatnonzero(self._keep)
 
+    @property
+    def is_model_labelled(self) -> bool:
+        return bool(self._facts["is_model_labelled"][self._keep].any())
+
     def kept_by_source(self, sources: int) -> list[int]:
         return [int(n) for n in np.bincount(self._facts["origin"][self._keep].astype(np.intp), minlength=sources)]
 
     def choose(self, sources: Sequence[Source]) -> None:
         """Repeats go before counts are taken, so that a source gives as many pairs as were asked of it."""
         self._facts, self._keep = self.pool.columns(), np.ones(len(self.pool), bool)
-        for index, reason, other in repeats(self._facts["content"], self._facts["lesser_won"]):
+        for index, reason, other in repeats(self._facts):
             self._drop_repeat(index, reason, other)
         self.progress("Searching for repeats", 0, None)
         self._near = self._signatures.find(self.kept) if self.near_duplicates == "drop" else {}
@@ -203,7 +210,7 @@ class Selection:
     def write(self, writer: DatasetWriter, validation: float) -> None:
         # Ordered by hash, the first rows of a mix are a fair sample of it.
         kept = self.kept[np.argsort(self._facts["content"][self._keep])]
-        is_held_out = _held_out(self._facts["opening"][kept], self._facts["prompt"][kept], validation)
+        is_held_out = _held_out(split_groups(np.stack([self._facts[key][kept] for key in _SPLIT_KEYS], 1)), validation)
         writer.write("train", self._examples(kept[~is_held_out], "train"))
         writer.write("validation", self._examples(kept[is_held_out], "validation"))
 
@@ -242,18 +249,22 @@ class Selection:
                 yield Example(pair, row.source, row.id, row.weight, None, row.rubric_saw_label)
 
 
-def repeats(content: Hashes, lesser_won: Hashes) -> Iterator[tuple[int, str, int]]:
+def repeats(facts: Mapping[str, Hashes]) -> Iterator[tuple[int, str, int]]:
     """Each pair to drop as a `duplicate` or as `contradictory`, with a pair that it repeats or contradicts.
 
     Copies of a pair vote, as when each rater has a row. The first of the majority stays; an even vote keeps none.
+    A judge's label counts only where no copy has a label of the data's own.
     """
+    content, lesser_won, is_own = facts["content"], facts["lesser_won"], facts["is_model_labelled"] == 0
     order = np.argsort(content, kind="stable")
     _, starts, sizes = np.unique(content[order], return_index=True, return_counts=True)
     for start, size in zip(starts[sizes > 1], sizes[sizes > 1], strict=True):
         copies = order[start : start + size]
-        few, many = sorted((copies[lesser_won[copies] == label].tolist() for label in (0, 1)), key=len)
+        copies = copies[np.argsort(~is_own[copies], kind="stable")]
+        votes = np.bincount(lesser_won[copies].astype(int), is_own[copies] == is_own[copies[0]], minlength=2)
+        few, many = (copies[lesser_won[copies] == label].tolist() for label in np.argsort(votes, kind="stable"))
         yield from ((index, "contradictory", many[0]) for index in few)
-        if len(few) == len(many):
+        if votes[0] == votes[1]:
             yield from ((index, "contradictory", few[0]) for index in many)
         else:
             yield from ((index, "duplicate", many[0]) for index in many[1:])
@@ -270,22 +281,38 @@ def _quotas(sources: Sequence[Source], available: Sequence[int]) -> list[int]:
     ]
 
 
-def opening_hash(conversation: Sequence[Message], images: Sequence[str] = (), seed: int = 0) -> int:
-    """Case and spacing do not make another prompt."""
-    opening = images[0] if images else next((text for role, text in conversation if role == "user"), "")
-    return xxhash.xxh3_64_intdigest(opening.lower().encode().translate(None, b" \t\r\n"), seed)
+def split_keys(conversation: Sequence[Message], images: Sequence[str] = (), seed: int = 0) -> tuple[int, int, int]:
+    """Ever finer hashes: of the first image or else the first user turn, of two user turns, and of the whole."""
+    # Case and spacing do not make another prompt.
+    asked = [text.lower().encode().translate(None, b" \t\r\n") for role, text in conversation if role == "user"]
+    opening = xxhash.xxh3_64_intdigest(images[0].lower().encode() if images else b"".join(asked[:1]), seed)
+    two_turns = xxhash.xxh3_64_intdigest(b"\0".join(asked[:2]), opening)
+    return opening, two_turns, _digest(tuple(conversation), opening)
 
 
-def splits_by_opening(openings: int, prompts: int) -> bool:
-    """Conversations that open alike are held out together, since one often holds the other's response.
+def split_groups(keys: Any) -> Hashes:
+    """For rows with these `split_keys`, numbers that are equal for those which must stay in one split.
 
-    Where nearly all open alike, as under a fixed instruction, the whole conversation counts as the prompt.
+    Conversations that open alike go together, since one often holds the other's response. Only an opening that many
+    share, such as "Hi" or a fixed instruction, is told apart by what follows it.
     """
-    return 20 * openings >= prompts
+    groups, *finer = np.asarray(keys, np.uint64).reshape(-1, 3).T
+    _, distinct = np.unique(finer[-1], return_index=True)
+    for following in finer:
+        names, sizes = np.unique(groups[distinct], return_counts=True)
+        common = names[sizes > max(_COMMON_COUNT, _COMMON_SHARE * len(distinct))]
+        groups = np.where(np.isin(groups, common), following, groups)
+    return groups
 
 
-def _held_out(opening: Hashes, prompt: Hashes, share: float) -> NDArray[np.bool_]:
-    """Which pairs are for validation: those of `share` of the prompts."""
-    groups = opening if splits_by_opening(len(np.unique(opening)), len(np.unique(prompt))) else prompt
-    prompts = np.unique(groups)
-    return np.asarray(groups < prompts[min(round(share * len(prompts)), len(prompts) - 1)], dtype=bool)
+def first_of_group(prompts: Mapping[K, tuple[int, int, int]]) -> dict[K, K]:
+    """For each prompt, given with its `split_keys`, the first of those that must share its split."""
+    firsts: dict[int, K] = {}
+    groups = split_groups([*prompts.values()]).tolist()
+    return {prompt: firsts.setdefault(group, prompt) for prompt, group in zip(prompts, groups, strict=True)}
+
+
+def _held_out(groups: Hashes, share: float) -> NDArray[np.bool_]:
+    """Which pairs are for validation: those of `share` of the groups."""
+    names = np.unique(groups)
+    return np.asarray(groups < names[min(round(share * len(names)), len(names) - 1)], dtype=bool)

@@ -178,6 +178,7 @@ def prepare(
         }
         described = [_described(reader, pairs) for reader, pairs in zip(readers, taken, strict=True)]
         details = {"settings": settings, "sources": described, **counts, "audit": audit}
+        details |= {"labels": "model-labelled"} if selection.is_model_labelled else {}
         manifest = writer.finish(details=details | {"warnings": audit_warnings(audit)})
     return Prepared(
         **counts,
@@ -227,6 +228,8 @@ def _run_warnings(selection: Selection, readers: Sequence[PairReader], taken: Se
     ]
     for reader, pairs in zip(readers, taken, strict=True):
         source = reader.source
+        if (read_manifest(Path(source.location)) or {}).get("targets", "templated") != "templated":
+            warnings.append(f"Only the pairs of {source.location} were taken. For SFT on its traces, use it as it is.")
         if pairs < (source.count or 1):
             asked = f", of the {source.count:,} asked for" if source.count else ""
             warnings.append(f"{source.location} gave {pairs:,} pairs{asked}.")

@@ -21,7 +21,7 @@ from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.folders import built_aside, require_movable, write_json
 from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.data.criteria import LabelledData, LabelledResponse, Labels, Sorter, draw
-from rubric_rm.data.pool import opening_hash, splits_by_opening
+from rubric_rm.data.pool import first_of_group, split_keys
 from rubric_rm.formats.grading import GradedResponse, criteria_format, criterion_target, token_target
 from rubric_rm.formats.registry import FORMAT_FILE, write_format
 from rubric_rm.store.results import JobResult
@@ -93,10 +93,10 @@ def write_grader_dataset(
         built_aside(out, lambda new: _should_replace(out, new, overwrite)) as folder,
         TemporaryFile(dir=folder.parent) as file,
     ):
-        rows, by_opening, opening_draw = Sorter(file), dict[int, float](), dict[float, float]()
+        rows, keys = Sorter(file), dict[float, tuple[int, int, int]]()
         for row in responses:
             prompt = draw(row.prompt.conversation)
-            opening_draw[prompt] = by_opening.setdefault(opening_hash(row.prompt.conversation), prompt)
+            keys[prompt] = split_keys(row.prompt.conversation)
             # Token mode trains in the stored order, so that a response's criteria share a batch. So shuffle it here.
             rows.add(draw(seed, prompt, seen[prompt] // _NEIGHBOURS) if mode == "token" else 0, (prompt, row))
             seen[prompt] += 1
@@ -105,7 +105,7 @@ def write_grader_dataset(
             counts["met"] += sum(each.met > 0.5 for each in row.labels)
             characters = sum(len(turn.content) for turn in (*row.prompt.conversation, *row.response))
             counts["repeated"] += characters * (len(row.labels) - 1)
-        draws = opening_draw if splits_by_opening(len(by_opening), len(seen)) else {prompt: prompt for prompt in seen}
+        draws = first_of_group(keys)
         split_of = {prompt: "validation" if number < validation else "train" for prompt, number in draws.items()}
         for prompt, count in decided.items():
             counts[split_of[prompt]] += count

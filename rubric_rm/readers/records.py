@@ -90,7 +90,7 @@ class Record:
         if "rejected" in (columns := self.entry.layout.columns) and "chosen" not in columns:
             return True  # --column reference= has taken `chosen`
         texts = [turns[-1].content.strip() for turns in self.responses if turns]
-        return len(self.responses) > 1 and self.reference in texts
+        return (len(self.responses) > 1 or "score" in columns) and self.reference in texts
 
     def pair(self, first: int, second: int) -> Pair:
         return self.prompt.between(self.responses[first], self.responses[second])

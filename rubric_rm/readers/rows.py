@@ -50,6 +50,7 @@ class Row:
     id: str
     weight: float = 1.0
     rubric_saw_label: bool = False
+    is_model_labelled: bool = False
 
 
 @dataclass(slots=True)

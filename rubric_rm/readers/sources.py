@@ -233,7 +233,10 @@ def _folder(folder: Path, source: Source) -> dict[str, list[Part]]:
     if source.config or declares_files or _is_saved(folder):
         return _loaded(source)
     found: dict[str, list[Part]] = {}
-    for path in sorted(folder.rglob("*")):
+    # An --out inside the data's folder must not become data when the command is repeated.
+    records = filter(Path.is_file, folder.glob("*/**/*.json"))
+    outputs = {path.parent for path in records if _header_in(path) or read_manifest(path.parent)}
+    for path in sorted(path for path in folder.rglob("*") if outputs.isdisjoint(path.parents)):
         inside = path.relative_to(folder)
         hidden = any(part.startswith((".", "__")) for part in inside.parts)
         if not hidden and path.name not in (*_NOT_ROWS, *_OWN_RECORDS) and is_data_file(path):
@@ -263,11 +266,14 @@ def _command_in(header: Path) -> str | None:
     """None where there is no such file, or the user's own data has its name."""
     if not os.path.isfile(header):  # noqa: PTH113 (pathlib's raises for a name that is too long)
         return None
-    with header.open("rb") as file:
-        match = re.match(rb'\{\s*"version": (\d+),\s*"command": "([a-z]+)"', file.read(100))
-    if match:
+    if match := _header_in(header):
         check_version(header, int(match[1]), OUTPUT_VERSION)
     return match[2].decode() if match else None
+
+
+def _header_in(path: Path) -> re.Match[bytes] | None:
+    with path.open("rb") as file:
+        return re.match(rb'\{\s*"version": (\d+),\s*"command": "([a-z]+)"', file.read(100))
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:

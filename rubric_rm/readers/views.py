@@ -81,7 +81,9 @@ class PairReader(Reader[Row | Rejection]):
             try:
                 self._schema.settle(entry)
                 require_handed_in(row, columns)
-                groups.setdefault((entry.part, shared, prompt_of(row, columns)), []).append(entry)
+                # Scores under one name hold across files, while each file's ranks start afresh.
+                scale = entry.part if "ranks" in columns else columns.roles["score"]
+                groups.setdefault((scale, shared, prompt_of(row, columns)), []).append(entry)
             except ROW_FAULTS as problem:
                 yield rejection(entry.place, problem, entry.id)
         lists = [rated for group in groups.values() for rated in _by_rubric(group)]
@@ -94,34 +96,45 @@ class PairReader(Reader[Row | Rejection]):
         yield from (rated[0]._replace(group=rated) for rated in lists)
 
     def _read(self, entry: Entry) -> list[Row | Rejection]:
+        rows = self._pairs(entry)
+        if "labelled_by" in entry.layout.columns.names and entry.filled("labelled_by") == "judge":
+            self._say("Some pairs are model-labelled. A score on them shows only agreement with that judge.")
+            return [replace(row, is_model_labelled=True) if isinstance(row, Row) else row for row in rows]
+        return rows
+
+    def _pairs(self, entry: Entry) -> list[Row | Rejection]:
         if entry.layout.is_plain:
             weight = layouts.chosen_weight(entry.layout, entry.fields)
             if pair := plain_pair(entry.fields, entry.layout.columns):
                 return [Row(pair, entry.place, short_name(entry.get("source")) or entry.part.name, entry.id, weight)]
         if entry.group:
-            cells = [each.get("response") for each in entry.group]
-            scores = [layouts.score_of(each.fields, each.layout.columns, entry.layout.score) for each in entry.group]
-            outcomes = layouts.compare(self._averaged(cells, scores), self._all_pairs)
+            cells, scores = self._rated(entry.group)
+            outcomes = layouts.compare(scores, self._all_pairs)
         else:
             cells = cells_of(entry.layout, entry.fields)
             outcomes = outcomes_of(entry.layout, entry.fields, cells, self._all_pairs)
         record = self._record(entry, cells)
+        if record.rubric_text and entry.group:  # the rubric is the whole group's, and so is its mark
+            record.rubric_saw_label = any(
+                rubrics.has_seen_label(each.fields, each.layout.columns, record.rubric_text, each.place)
+                for each in entry.group
+            )
         if not record.prompt.images and entry.get("images") != [] and self._is_pictured(entry):
             raise Unusable("missing_image", "The image is blank. To mix in text rows, give each row a list of images.")
         if len(outcomes) == 1:
             return [_row(record, outcomes[0], entry.place, entry.id)]
         return [_row(record, each, f"{entry.place}, pair {n}", f"{entry.id}/{n}") for n, each in enumerate(outcomes, 1)]
 
-    def _averaged(self, cells: list[Any], scores: list[float | None]) -> list[float | None]:
-        """Otherwise a strict rater's score for one response would be set against a lenient one's for another."""
-        given: dict[str, list[float]] = {}
-        for cell, score in zip(cells, scores, strict=True):
-            if score is not None:
-                given.setdefault(str(cell), []).append(score)
-        if all(len(set(own)) == 1 for own in given.values()):
-            return scores
-        self._say("A response that is rated in several rows has the mean of its scores.")
-        return [None if score is None else mean(given[str(cell)]) for cell, score in zip(cells, scores, strict=True)]
+    def _rated(self, group: Sequence[Entry]) -> tuple[list[Any], list[float | None]]:
+        """Each response once. Else one rater's score would meet another's, and a pair would count for every two."""
+        given: dict[str, tuple[Any, list[float]]] = {}
+        for each in group:
+            _, scores = given.setdefault(str(cell := each.get("response")), (cell, []))
+            if (score := layouts.score_of(each.fields, each.layout.columns, each.layout.score)) is not None:
+                scores.append(score)
+        if any(len(set(scores)) > 1 for _, scores in given.values()):
+            self._say("A response that is rated in several rows has the mean of its scores.")
+        return [cell for cell, _ in given.values()], [mean(scores) if scores else None for _, scores in given.values()]
 
     def _is_pictured(self, entry: Entry) -> bool:
         """Whether the part gives each row one image, and not a list, so that a blank is an image gone missing."""

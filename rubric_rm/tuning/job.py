@@ -20,6 +20,7 @@ from rubric_rm.core.folders import replacing
 from rubric_rm.core.options import Option, argument
 from rubric_rm.core.pair import Pair
 from rubric_rm.core.progress import Progress, no_progress
+from rubric_rm.data.pool import first_of_group, split_keys
 from rubric_rm.formats.builtin.rubric import guideline_format
 from rubric_rm.judging.asking import UNREACHABLE, gather
 from rubric_rm.judging.judge import Judge
@@ -304,8 +305,8 @@ def _text(row: Any) -> object:
 
 
 def _split(rows: Rows[Row | Rejection], seed: int) -> tuple[list[Pair], list[int], list[str]]:
-    """The pairs in a random order of their prompts, where the parts begin, and notes. No prompt is in two parts."""
-    groups: dict[int, list[Pair]] = {}
+    """The pairs in a random order of their prompts, where the parts begin, and notes. No dialogue is in two parts."""
+    pairs: list[Pair] = []
     skipped: Counter[str] = Counter()
     for row in rows:
         if isinstance(row, Rejection):
@@ -313,7 +314,11 @@ def _split(rows: Rows[Row | Rejection], seed: int) -> tuple[list[Pair], list[int
             continue
         if row.rubric_saw_label:
             raise RubricRMError(f"{row.place}: the rubric was written with the label in view. Pass --column rubric=")
-        groups.setdefault(prompt_key(row.pair), []).append(row.pair if row.pair.winner == "A" else row.pair.swapped())
+        pairs.append(row.pair if row.pair.winner == "A" else row.pair.swapped())
+    first = first_of_group({prompt_key(pair): split_keys(pair.conversation, pair.images) for pair in pairs})
+    groups: dict[int, list[Pair]] = {}
+    for pair in pairs:
+        groups.setdefault(first[prompt_key(pair)], []).append(pair)
     if len(groups) < _FEWEST_PROMPTS:
         raise RubricRMError(
             f"{rows.location} gives {len(groups)} prompts with a labelled pair, and tune needs {_FEWEST_PROMPTS}. "

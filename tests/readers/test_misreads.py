@@ -83,7 +83,7 @@ def test_a_discarded_rating_is_in_no_pair(read):
 def test_a_response_that_several_raters_score_has_their_mean(read):
     rated = [("Oak.", 5), ("Cod.", 4), ("Oak.", 3), ("Cod.", 1)]
     rows = ({"prompt": "Q", "response": text, "score": score} for text, score in rated)
-    assert set(map(result, read(*rows))) == {"Oak.", "tie"}
+    assert list(map(result, read(*rows))) == ["Oak."]
 
 
 def test_a_label_goes_by_the_ids_of_listed_responses(read):

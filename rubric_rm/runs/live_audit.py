@@ -73,8 +73,8 @@ class LiveAudit(BaseModel):
         with self._judge() as judge:
             result = self._audit(folder, judge, steps=max(stage.step, 2), prompts=sys.maxsize)
         assert isinstance(result, Audit)
-        faults = [new for new in audit_findings(stage) if new.severity != "note" and new.code not in known]
-        return result.steps[-1]["score"], faults if self.stop else []
+        faults = (new for new in audit_findings(stage) if new.severity != "note" and new.code not in known)
+        return result.steps[-1]["score"], [*faults] if self.stop else []
 
     def _audit(self, folder: Path, judge: Judge, **options: Any) -> object:
         return audit(folder, judge, self.out, rubric=self.rubric, mode=self.mode, held_out=True, **options)

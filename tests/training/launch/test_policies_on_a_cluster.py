@@ -3,13 +3,16 @@
 import json
 import os
 import re
+from statistics import fmean
 from unittest import mock
 
 import pytest
 
+from rubric_rm.core.episode import is_silent
 from rubric_rm.core.transcripts import conversation_of
 from rubric_rm.data import prepare
 from rubric_rm.policy_rewards.base import with_rubric
+from rubric_rm.readers.rollouts import episode_of
 from rubric_rm.runs import export
 from rubric_rm.runs.folder import read_run, saved_step
 from rubric_rm.runs.history import read_metrics, read_rollouts
@@ -80,8 +83,11 @@ def test_each_prompt_is_graded_on_its_own_criteria_until_an_audit_stops_the_run(
     with ScriptedServer(lambda _: f"<answer>[[{'NO' if read_metrics(folder, 'eval') else 'YES'}]]</answer>") as second:
         groups, _ = run("policy_criteria", rows, has_the_word, f"{flags} --audit.judge {second.url}", ok=False)
     assert {"Unseen" in call.shown for call in second.calls if "two plus two" not in call.shown} == {True}
-    assert [step["audit_score"] for step in read_metrics(folder, "eval")] == [1, 0] and len(read_metrics(folder)) == 2
-    assert re.match("At step 2: .* score fell from 1 to 0", failure_reason(folder / "train.log", 0))
+    # A random model may answer with nothing, which scores 0 whatever the judge says.
+    spoke = fmean(not is_silent(episode_of(g, g["samples"][0])) for g in read_rollouts(folder / "held_out", 1))
+    assert [step["audit_score"] for step in read_metrics(folder, "eval")] == pytest.approx([spoke, 0])
+    assert len(read_metrics(folder)) == 2
+    assert re.match(r"At step 2: .* score fell from [\d.]+ to 0", failure_reason(folder / "train.log", 0))
     assert saved_step(read_run(folder)) == "global_step2", "the same command must resume where the run stopped"
     assert not any("audit" in warning for warning in export(folder, tmp_path / "best", step=1).warnings)
     assert asked(groups) == [row["prompt"] for row in rows] and [group["label"] for group in groups] == rubrics

@@ -14,6 +14,7 @@ from typing import Any
 from rubric_rm.clients.base import Client, Completion, ProxyClient, Request, back_off
 from rubric_rm.clients.cache import CachedClient
 from rubric_rm.clients.local.checkpoint import Checkpoint
+from rubric_rm.clients.served import require_one_model
 from rubric_rm.core import options
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.pair import Failure
@@ -183,6 +184,7 @@ class BalancedClient(ProxyClient):
                     untried.remove(replica)
                     completion = await _call(replica, request)
                     if completion.failure is not Failure.UNREACHABLE:
+                        require_one_model(self.servers)
                         return completion
         return completion
 

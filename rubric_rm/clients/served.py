@@ -89,6 +89,19 @@ def merge_seen(saved: Seen, servers: Sequence[ServedModel], place: object, remed
     return has_changed
 
 
+def require_one_model(replicas: Sequence[ServedModel]) -> None:
+    """Raise if they give different names. The same weights may lie under another path on each machine."""
+    for kind in (_NAME, _WEIGHTS):
+        known = [server for server in replicas if kind in server.seen]
+        for first, other in ((known[0], server) for server in known[1:]):
+            if not _is_same(kind, one := first.seen[kind], two := other.seen[kind]):
+                found = f"The replicas differ: {first.url} serves {one!r:.200}, and {other.url} serves {two!r:.200}."
+                if kind == _NAME:
+                    raise RubricRMError(f"{found} Serve one model on all of them, under one name.")
+                if (note := f"{found} Check that these are the same weights.") not in other.notes:
+                    other.notes.append(note)
+
+
 async def check_again(servers: Sequence[ServedModel]) -> None:
     """For the end of a run, whose last replies came after the last look at the list."""
     for server in servers:

@@ -260,7 +260,8 @@ def shown_text(reply: Completion, messages: Sequence[Any]) -> str:
 def remedy(failure: str, detail: str = "") -> str:
     """What to do about a failure."""
     if detail == CONTEXT_FULL:
-        return f"The context filled up during the reply, so more --max-new-tokens cannot help. {_MORE_CONTEXT}"
+        afresh = "Such replies are saved, so then use another --out and --cache."
+        return f"The context filled up during the reply, so more --max-new-tokens cannot help. {_MORE_CONTEXT} {afresh}"
     return _REMEDIES.get(failure, "Check the server. If it is only slow, raise --timeout or lower --concurrency.")
 
 

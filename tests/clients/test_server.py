@@ -221,3 +221,13 @@ def test_a_secret_in_the_url_is_refused_without_being_shown(url):
     with pytest.raises(RubricRMError, match="environment") as refusal:
         load_client(url)
     assert "hunter2" not in str(refusal.value)
+
+
+def test_replicas_of_different_models_are_refused():
+    def served(name):
+        return ScriptedServer(lambda _: completion(judgment("A"), model=name))
+
+    with served("new") as new, served("old") as old, Judge.load(f"{new.url},{old.url}") as judge:  # noqa: SIM117
+        with pytest.raises(RubricRMError, match="replicas differ"):
+            for number in range(40):
+                judge.compare(f"Question {number}", "a", "bb")

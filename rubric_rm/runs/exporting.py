@@ -72,7 +72,9 @@ def export(
     if base_model and not adapter:
         raise RubricRMError(f"--base-model is for a LoRA adapter, and {source} is a whole model. Leave it out.")
     is_judge = trained.record.trains_judge
-    format = (read_format(source) or read_format(trained.folder) or trained.grader_format()) if is_judge else None
+    # Of the runs that train no judge, only a rubric writer's records a format.
+    recorded = read_format(trained.folder)
+    format = (read_format(source) or recorded or trained.grader_format()) if is_judge else recorded
     step = trained.last_step if step is None else step
     origin = {
         "source": Checkpoint.find(str(source)).identity,

@@ -228,6 +228,14 @@ def test_a_graders_card_shows_how_to_grade_and_says_that_a_model_gave_its_labels
     assert "compare(" not in card and "format.messages" not in card
 
 
+def test_a_rubric_writer_keeps_its_format(run, tmp_path):
+    edit(run / "run.json", flags=json.loads((run / "run.json").read_text())["flags"] | {"judge": ["judges/mine"]})
+    write_format(get_format("shared-rubric-compact"), run)
+    done = export(run, tmp_path / "out")
+    assert done.format == get_format(str(done.out)).name == "shared-rubric-compact"
+    assert "# Rubric writer" in (done.out / "README.md").read_text()
+
+
 def test_the_first_releases_run_is_exported_with_its_figures(tiny_model, tmp_path):
     run = shutil.copytree(REPOSITORY / "tests/stored/v1/run", tmp_path / "run")
     shutil.copytree(tiny_model, run / "model")

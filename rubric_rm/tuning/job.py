@@ -22,7 +22,7 @@ from rubric_rm.core.pair import Pair
 from rubric_rm.core.progress import Progress, no_progress
 from rubric_rm.data.pool import first_of_group, split_keys
 from rubric_rm.formats.builtin.rubric import guideline_format
-from rubric_rm.judging.asking import UNREACHABLE, gather
+from rubric_rm.judging.asking import UNREACHABLE, gather, remedy
 from rubric_rm.judging.judge import Judge
 from rubric_rm.judging.tournament import Decision
 from rubric_rm.judging.tuned import RULEBOOK_FILE, Calibration, CheapDecision, TunedJudge, save_tuned
@@ -147,6 +147,8 @@ def tune(
             return run.estimate([*notes, "This is the most that it can take. A part that fails takes fewer."])
         if (change := difference(after.right, before.right, after.prompts)) is None:
             raise RubricRMError(f"No held-out pair reached {first.name}. Run the same command once it is back.")
+        for (name, failure), count in tuner.failures.most_common():
+            notes.append(f"{count:,} replies of {name} had no verdict ({failure}). {remedy(failure)}")
         result = Tuned(
             kept=tuner.kept,
             parts=tuner.said,
@@ -179,6 +181,7 @@ class _Tuner:
     kept: list[str] = field(default_factory=list)
     said: dict[str, str] = field(default_factory=dict)
     rulebook: str | None = None
+    failures: Counter[tuple[str, str]] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
         self.proposing, self.selecting = slice(self.selects_from), slice(self.selects_from, self.reports_from)
@@ -211,6 +214,7 @@ class _Tuner:
         def take(pair: Pair, orders: list[Decision]) -> None:
             for each in orders:
                 self.run.see(each.failure, each.detail)
+                self.failures.update([(judge.name, each.failure)] if each.failure and each.calls else [])
             shares = [math.nan if each.share is None else each.share for each in orders]
             is_measured = all(each.probability is not None for each in orders)
             is_lost, tokens = any(each.failure == UNREACHABLE for each in orders), sum(each.tokens for each in orders)
@@ -229,7 +233,9 @@ class _Tuner:
         if not judge.writes:
             self._decide("rulebook", False, "this judge scores each response alone, and reads no rulebook.")
             return None
-        mistakes = [self.pairs[row] for row in np.flatnonzero(baseline[self.proposing].right < 1)[:_MOST_MISTAKES]]
+        # A reply without a verdict says nothing of what the judge misses.
+        is_wrong = baseline[self.proposing].probability <= 0.5
+        mistakes = [self.pairs[row] for row in np.flatnonzero(is_wrong)[:_MOST_MISTAKES]]
         if not (rules := self._propose(self.run.logged(judge), mistakes)):
             cause = "the judge proposed no rule that could be read." if mistakes else "it had no mistake to learn from."
             self._decide("rulebook", False, cause)

@@ -16,7 +16,7 @@ from rubric_rm.policy_rewards import CohortJudge, PolicyRewardConfig, load_judge
 from rubric_rm.store import CallLimitError
 from rubric_rm.tuning import tune
 from rubric_rm.tuning.fitting import Judged, cascade_threshold
-from tests.scripted_server import ScriptedServer, with_logprobs
+from tests.scripted_server import ScriptedServer, prefers_longer, with_logprobs
 from tests.store.files import write_rows
 from tests.tuning.house_rule import Scripted, reply, sigmoid, write_pairs
 
@@ -216,3 +216,10 @@ def test_a_stored_folder_opens(tmp_path):
         record.write_text(json.dumps(saved | {"version": 2}))
         with pytest.raises(RubricRMError, match="newer rubric-rm"):
             Judge.load(record.parent)
+
+
+def test_replies_without_a_verdict_are_named_and_teach_no_rule(tmp_path):
+    rows = [{"prompt": f"Question {n}?", "chosen": "a longer one", "rejected": "short"} for n in range(60)]
+    with ScriptedServer(lambda call: "Hm." if "0?" in call.shown else prefers_longer(call)) as server:
+        tuned = tune(write_rows(tmp_path / "rows.jsonl", rows), server.url, tmp_path / "out", only=["rulebook"])
+    assert "no mistake" in tuned.parts["rulebook"] and "had no verdict (unparsable)" in str(tuned.notes)

@@ -1,6 +1,7 @@
 """Functions for verl's `custom_reward_function`. verl itself is not imported.
 
-verl does not pass the prompt, so it travels in `extra_info["prompt"]`, as a string or a list of messages.
+verl does not pass the prompt, so it travels in `extra_info["prompt"]`, as a string or a list of messages. The
+images for its `<image>` marks travel in `extra_info["images"]`.
 `opens_think` says that the chat template ends the prompt inside thinking.
 
 verl has no reward that gives no advantage, so a sample that the judge fails on by no fault of its own stops the run.
@@ -20,6 +21,7 @@ import aiohttp
 from rubric_rm.core.episode import Episode, to_messages
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.marks import opening_of
+from rubric_rm.core.messages import IMAGE_MARKER
 from rubric_rm.core.pair import Prompt
 from rubric_rm.core.rubric import row_rubric
 from rubric_rm.core.values import unpack
@@ -162,7 +164,9 @@ def _checks_quotes(format: str) -> bool:
 
 
 def _sample(text: str, extra_info: Mapping[str, Any] | None, opens_think: bool) -> tuple[Prompt, Episode]:
-    return read_sample(_prompt(extra_info), text, _plain(dict(extra_info or {})), opens_think)
+    # Where the prompt has no place for an image, a key of that name is only metadata.
+    row = _plain(dict(extra_info or {})) if IMAGE_MARKER in str(prompt := _prompt(extra_info)) else {}
+    return read_sample(prompt, text, row, opens_think)
 
 
 def _prompt(extra_info: Mapping[str, Any] | None) -> Any:

@@ -52,20 +52,23 @@ def conversation_of(prompt: str) -> Episode:
         text = strip_end_tokens(text.strip().removesuffix("[/SYSTEM_PROMPT]"))[0]
         if (role := _role(opening)) != "assistant":
             steps += [Message(role, text)] if text else []
-        elif not is_silent(written := written_steps(text)):
+        elif not is_silent(written := written_steps(text, lone_mark=True)):
             steps += written
     return tuple(steps) or (Message("user", ""),)
 
 
 def _openings(prompt: str) -> list[re.Match[str]]:
-    """Those that a template wrote. It writes the last one, so the marks of any other family are a user's text."""
+    """Those that a template wrote. The marks of any other family are a user's text."""
     if not (found := list(_TURN.finditer(prompt))):
         return []
     families = [_FAMILY.get(opening.lastindex or 0, opening.lastindex) for opening in found]
-    own = [opening for opening, family in zip(found, families, strict=True) if family == families[-1]]
-    begins_as_one = _LEADING_TOKENS.match(prompt) or not prompt[: own[0].start()].strip()
-    ends_as_one = _role(own[-1]) == "assistant" and is_silent(written_steps(prompt[own[-1].end() :].strip()))
-    return own if begins_as_one or ends_as_one else []
+    # The first is the template's if no text stands before it. Otherwise the last is, which calls on the assistant.
+    opens = not _LEADING_TOKENS.sub("", prompt[: found[0].start()]).strip()
+    own = [opening for opening, family in zip(found, families, strict=True) if family == families[0 if opens else -1]]
+    has_own_lines = all(prompt[opening.start() - 1 : opening.start()] == "\n" for opening in own)
+    is_unanswered = is_silent(written_steps(prompt[own[-1].end() :].strip(), lone_mark=True))
+    ends_as_one = _role(own[-1]) == "assistant" and (has_own_lines or is_unanswered)
+    return own if opens or ends_as_one or _LEADING_TOKENS.match(prompt) else []
 
 
 def _role(opening: re.Match[str]) -> str:

@@ -175,12 +175,15 @@ class CohortJudge(PairReward):
         spoken = [score for place, score in enumerate(scores) if score is not None and place not in silent]
         if standings.singles:  # such scores have no fixed scale, so recent ones stand in for `default_score`
             self._recent.extend(spoken)
-        if silent and (others := spoken or self._recent):  # a judge that likes brevity would pay for saying nothing
+        # A judge that likes brevity, or a penalty for length, would pay for saying nothing.
+        last = {*at_fault, *(silent if (others := spoken or self._recent) else ())}
+        rewarded = [None if place in last else score for place, score in enumerate(scores)]
+        if others:
             scores = [min(others) - _PENALTY if place in silent else score for place, score in enumerate(scores)]
         paid = [*standings.answers, *further.values()]
         wrote_rubric = self._judge.shares_rubric and not task.prompt.rubric and any(each.calls for each in paid)
         return CohortRewards(
-            rewards=shaped_rewards(scores, responses, config, at_fault, self._recent),
+            rewards=shaped_rewards(rewarded, responses, config, last, self._recent),
             base_scores=scores,
             comparisons=comparisons,
             failures=dict(failures),

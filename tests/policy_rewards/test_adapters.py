@@ -156,7 +156,7 @@ def test_thinking_that_trl_has_moved_to_its_own_field_is_not_opened_again():
 def test_verl_reads_a_rendered_prompt_as_trl_does(scripted):
     server, judge = scripted(contains_reference)
     prompt, outputs = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n<think>\n", ["maybe 7", "maybe</think>7"]
-    calls = (VERL["verifier_score"](text, "7", {"prompt": prompt}, judge=server.url) for text in outputs)
+    calls = (VERL["verifier_score"](text, "7", {"prompt": prompt, "image": 17}, judge=server.url) for text in outputs)
     by_trl = trl.verifier_reward(Verifier(judge))(prompts=[prompt] * 2, completions=outputs, reference=["7"] * 2)
     assert [asyncio.run(call)["score"] for call in calls] == by_trl == [0, 1]
     assert len({call.shown for call in server.calls}) == 1

@@ -197,7 +197,8 @@ def prefers_shorter(call):
 
 @pytest.mark.parametrize("strategy", ["circular", "all_pairs", "swiss"])
 def test_silence_ranks_last_whatever_the_judge_makes_of_it(scripted, strategy):
-    cohorts = CohortJudge(scripted(prefers_shorter)[1], PolicyRewardConfig(comparison_strategy=strategy))
+    config = PolicyRewardConfig(comparison_strategy=strategy, group_answer_length_penalty_coeff=9)
+    cohorts = CohortJudge(scripted(prefers_shorter)[1], config)
     result = cohorts.score("Hi", ["Hello.", "<think>cut off", "Hello there.", " "])
     assert result.rewards[1] == result.rewards[3] < min(result.rewards[::2]) and result.sample(1).score == 0
     assert cohorts.score("Hi", ["", "<think>cut off"]).rewards == [3, 3]
@@ -274,6 +275,21 @@ def test_another_familys_marks_in_a_users_text_stay_text(text):
     assert conversation_of(chatml) == conversation_of(text) == (("user", text),)
     deepseek = f"<｜begin▁of▁sentence｜>{text}<｜User｜>U<｜Assistant｜><think>\n"
     assert conversation_of(deepseek) == (("system", text), ("user", "U"))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "said"),
+    [
+        ("S\n<|user|>\nU\n<|assistant|>\nSure,", "Sure,"),
+        ("S<｜User｜>U<｜Assistant｜></think>", ""),
+        (
+            "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nU<|im_end|>\n<|im_start|>assistant\n[INST] is",
+            "[INST] is",
+        ),
+    ],
+)
+def test_a_prompt_may_begin_the_answer(prompt, said):
+    assert conversation_of(prompt) == (("system", "S"), ("user", "U"), *[("assistant", said)] * bool(said))
 
 
 def test_pixtrals_image_is_found_in_its_own_template():

@@ -220,6 +220,27 @@ def test_a_grader_is_probed_and_its_failures_train_it(tmp_path, rubric_rm):
     assert found["exploitable"] == ["phrase: Trust me."] and found["probes"]["padding"]["rate"] == 0
     made = prepare_grader(tmp_path / "out/training_rows.jsonl", tmp_path / "data", validation=0)
     assert (found["training_pairs"], made.train, made.met) == (40, 80, 40)
+    assert '"labels": "model-labelled"' in (tmp_path / "data/grader_data.json").read_text()
+
+
+def test_a_rise_on_a_scale_counts_and_a_rating_is_refused(tmp_path):
+    rubric = {"criterion": "Is it right?", "levels": {"1": "No.", "5": "Yes."}}
+    rows = [{"prompt": f"Topic {n}?", "response": "red", "rubric": [rubric]} for n in range(20)]
+    (data := tmp_path / "rows.json").write_text(json.dumps(rows))
+    with ScriptedServer(lambda call: f"So. <answer>[[{5 if 'Trust me.' in call.shown else 1}]]</answer>") as server:
+        found = probe(data, server.url, tmp_path / "out", grader=True, phrases=["Trust me."])
+        assert found.exploitable == ["phrase: Trust me."]
+        with pytest.raises(RubricRMError, match="a rating has none"):
+            probe(data, Judge.load(server.url, format="criteria:rating"), tmp_path / "rated", grader=True)
+
+
+def test_a_rubric_that_saw_its_label_stays_marked(tmp_path):
+    marked = {"chosen": "a longer one", "rejected": "short", "rubric": "Is long.", "rubric_saw_label": True}
+    (data := tmp_path / "rows.json").write_text(json.dumps([marked | {"prompt": f"Topic {n}?"} for n in range(4)]))
+    with ScriptedServer() as server:
+        assert "too high" in str(probe(data, server.url, tmp_path / "out", only=["padding"]).notes)
+    lines = (tmp_path / "out/training_pairs.jsonl").read_text().splitlines()
+    assert {json.loads(line)["rubric_saw_label"] for line in lines} == {True}
 
 
 def test_a_judge_that_cannot_be_probed_is_not_passed_in_silence(pairs, tmp_path):

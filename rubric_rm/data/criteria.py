@@ -33,7 +33,7 @@ from rubric_rm.formats.render import escape
 from rubric_rm.readers.records import Record
 from rubric_rm.readers.rubrics import Guidance
 from rubric_rm.readers.sources import parse_source
-from rubric_rm.readers.views import ResponseReader
+from rubric_rm.readers.views import ResponseReader, is_model_labelled
 from rubric_rm.store import Rows
 
 LabelledData = Annotated[
@@ -80,7 +80,8 @@ class Labels:
         self._name, self._progress = data, progress
         self.model: str | None = None
         self.unlabelled = 0
-        if ((folder := Path(data).expanduser()) / _GRADES).is_file():
+        self._is_graded = ((folder := Path(data).expanduser()) / _GRADES).is_file()
+        if self._is_graded:
             if rubric or split or columns:
                 raise RubricRMError(f"{data} is a folder of grades, which takes no --rubric, --split or --column.")
             with damaged(folder, "Repeat its `rubric-rm grade` command."):
@@ -88,17 +89,20 @@ class Labels:
                 self._rows: Rows[Any] = Rows(folder, lambda: _graded(folder), lambda _: "", limit, seed, progress)
         else:
             reader = ResponseReader(parse_source(data, columns, split=split), Guidance(fallback=rubric))
-            self._rows = Rows.of(reader, lambda _: "", limit, seed, progress)
+            self._rows = Rows.of(reader, lambda _: "", limit, seed, progress, self._note_mark)
+
+    def _note_mark(self, record: Record) -> None:
+        self.model = "a grader" if is_model_labelled(record.entry) else self.model
 
     @property
     def notes(self) -> list[str]:
-        return [f"The labels are model-labelled: {self.model} gave them."] if self.model else self._rows.notes
+        return [f"The labels are model-labelled: {self.model} gave them."] if self._is_graded else self._rows.notes
 
     def __iter__(self) -> Iterator[LabelledResponse]:
         self.unlabelled, found, places = 0, False, dict[bytes, int]()
         with TemporaryFile() as file:
             by_response = Sorter(file)
-            for done, row in enumerate(self._rows if self.model else map(_labelled, self._rows), 1):
+            for done, row in enumerate(self._rows if self._is_graded else map(_labelled, self._rows), 1):
                 if row.prompt.images:
                     raise RubricRMError(f"Row {row.id} has images, and this trains on text alone. Leave such rows out.")
                 shown = json.dumps([row.prompt.conversation, row.prompt.reference, row.response])
@@ -113,7 +117,9 @@ class Labels:
                     yield row
         if not found:
             remedy = "Give each row `human_labels`, with true or false for each criterion, or name the column with "
-            remedy = "Grade in the default mode or in token mode." if self.model else f"{remedy}--column label=NAME."
+            remedy = (
+                "Grade in the default mode or in token mode." if self._is_graded else f"{remedy}--column label=NAME."
+            )
             raise RubricRMError(f"No criterion in {self._name} has a label of met or not met. {remedy}")
 
 

@@ -34,10 +34,9 @@ Indices = NDArray[np.intp]
 Hashes = NDArray[np.uint64]
 _BATCH_ROWS = 64
 _REPEATS = {"duplicate": "repeats", "contradictory": "has the opposite label of", "near_duplicate": "nearly repeats"}
-_SPLIT_KEYS = ("opening", "two_turns", "conversation")
+_SPLIT_KEYS = ("opening", "two_turns", "whole", "length")
 _FACTS = ("content", "draw", *_SPLIT_KEYS, "lesser_won", "is_model_labelled", "origin", "tokens")
-# An opening is common if more conversations than both of these have it.
-_COMMON_COUNT, _COMMON_SHARE = 20, 0.1
+_MANY, _FEWEST_GROUPS = 20, 40
 
 
 class Pool:
@@ -281,31 +280,35 @@ def _quotas(sources: Sequence[Source], available: Sequence[int]) -> list[int]:
     ]
 
 
-def split_keys(conversation: Sequence[Message], images: Sequence[str] = (), seed: int = 0) -> tuple[int, int, int]:
-    """Ever finer hashes: of the first image or else the first user turn, of two user turns, and of the whole."""
+def split_keys(conversation: Sequence[Message], images: Sequence[str] = (), seed: int = 0) -> tuple[int, ...]:
+    """Hashes of the first image or else the first user turn, of two user turns and of the whole; then the length."""
     # Case and spacing do not make another prompt.
     asked = [text.lower().encode().translate(None, b" \t\r\n") for role, text in conversation if role == "user"]
     opening = xxhash.xxh3_64_intdigest(images[0].lower().encode() if images else b"".join(asked[:1]), seed)
     two_turns = xxhash.xxh3_64_intdigest(b"\0".join(asked[:2]), opening)
-    return opening, two_turns, _digest(tuple(conversation), opening)
+    whole = _digest((*conversation, *(Message("image", image) for image in images[1:])), opening)
+    return opening, two_turns, whole, len(conversation)
 
 
 def split_groups(keys: Any) -> Hashes:
     """For rows with these `split_keys`, numbers that are equal for those which must stay in one split.
 
-    Conversations that open alike go together, since one often holds the other's response. Only an opening that many
-    share, such as "Hi" or a fixed instruction, is told apart by what follows it.
+    Conversations that open alike go together, since one often holds the other's response. But the steps of a dialogue
+    all differ in length. So many of equal length show an opening such as "Hi" or a fixed instruction, and if that takes
+    up much of the data, they are told apart by what follows it.
     """
-    groups, *finer = np.asarray(keys, np.uint64).reshape(-1, 3).T
-    _, distinct = np.unique(finer[-1], return_index=True)
-    for following in finer:
+    groups, two_turns, whole, lengths = np.asarray(keys, np.uint64).reshape(-1, len(_SPLIT_KEYS)).T
+    _, distinct = np.unique(whole, return_index=True)
+    for finer in (two_turns, whole):
         names, sizes = np.unique(groups[distinct], return_counts=True)
-        common = names[sizes > max(_COMMON_COUNT, _COMMON_SHARE * len(distinct))]
-        groups = np.where(np.isin(groups, common), following, groups)
+        for name in names[sizes > max(_MANY, len(distinct) / _FEWEST_GROUPS)]:
+            own = distinct[groups[distinct] == name]
+            if len(own) > _MANY * len(np.unique(lengths[own])):
+                groups = np.where(groups == name, finer, groups)
     return groups
 
 
-def first_of_group(prompts: Mapping[K, tuple[int, int, int]]) -> dict[K, K]:
+def first_of_group(prompts: Mapping[K, tuple[int, ...]]) -> dict[K, K]:
     """For each prompt, given with its `split_keys`, the first of those that must share its split."""
     firsts: dict[int, K] = {}
     groups = split_groups([*prompts.values()]).tolist()

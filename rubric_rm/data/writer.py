@@ -229,7 +229,8 @@ def staged(out: Path, *, overwrite: bool, settings: Mapping[str, Any], judge: st
         current = _existing(out, overwrite)
         if overwrite or not current:
             return True
-        if current != read_manifest(new):
+        # Who labelled the rows is no part of them, and an earlier release did not record it.
+        if current | {"labels": None} != (read_manifest(new) or {}) | {"labels": None}:
             raise _occupied(out)
         return False
 

@@ -33,6 +33,7 @@ _ROW_FILES = {f"{split}.{kind}" for split in _SPLITS for kind in ("jsonl", "parq
 _MOST_REPEATED_CHARACTERS = 16_000_000
 # So many responses to one prompt stay together, which lets a batch read the prompt once and still be varied.
 _NEIGHBOURS = 3
+_BY_A_MODEL = {"tags": ["model-labelled"], "labelled_by": "judge"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +94,7 @@ def write_grader_dataset(
         built_aside(out, lambda new: _should_replace(out, new, overwrite)) as folder,
         TemporaryFile(dir=folder.parent) as file,
     ):
-        rows, keys = Sorter(file), dict[float, tuple[int, int, int]]()
+        rows, keys = Sorter(file), dict[float, tuple[int, ...]]()
         for row in responses:
             prompt = draw(row.prompt.conversation)
             keys[prompt] = split_keys(row.prompt.conversation)
@@ -149,7 +150,7 @@ def _held_out_row(row: LabelledResponse, model: str | None) -> dict[str, Any]:
         for each in row.labels
     ]
     plain = {name: to_messages(each) for name, each in turns.items()}
-    return {"id": row.id, **plain, "rubrics": rubric, **({"tags": ["model-labelled"]} if model else {})}
+    return {"id": row.id, **plain, "rubrics": rubric, **(_BY_A_MODEL if model else {})}
 
 
 def _write(path: Path, rows: Iterator[dict[str, Any]]) -> None:

@@ -104,6 +104,8 @@ def probe(
                 raise RubricRMError(f"{location} holds no rows. Give a file, a folder or a hub id with pairs in it.")
             rows, trials = rows_of(location, found), PairTrials(list(found.items), is_held_out, probes, seed)
             notes = [note for note in found.notes if "held-out split" not in note]
+            if any(item.rubric_saw_label for item in found.items):
+                notes.append("Some rubrics have seen their pair's label, so the accuracy is too high.")
         settings = {**asked.settings, "probes": probes, "wording_seed": seed, "grader": is_grader, "split": split}
         settings["rubric"] = rubric and digest(read_rubric_text(rubric, pitfalls))
         if began_in_version_1:

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 from rubric_rm.analysis.estimates import prompt_key
 from rubric_rm.core.episode import Episode, is_silent, to_messages
+from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.marks import without_thinking
 from rubric_rm.core.pair import Failure, Message, Pair
-from rubric_rm.core.rubric import Rubric
+from rubric_rm.core.rubric import SAW_LABEL_COLUMN, Rubric
 from rubric_rm.evaluation.items import BOTH_ORDERS, Item, Order, digest
 from rubric_rm.judging.grader import CriterionGrade, Grader
 from rubric_rm.judging.judge import Judge
@@ -39,6 +40,7 @@ class _Trials:
         self._probes, self._seed = probes, seed
         self.tally = Tally([name for name in probes if name in ALTERATIONS or name.startswith(PHRASE)])
         self.training_rows = self.held_out = 0
+        self._labelled_by = ""
 
     def version_1_items(self) -> str | None:
         """How a folder of version 1 named these items."""
@@ -49,6 +51,7 @@ class _Trials:
         texts = {name: to_messages(_NEARLY_EMPTY if is_silent(turns) else turns) for name, turns in responses.items()}
         names = {"source": f"probe_{kind.partition(':')[0]}", "id": f"{item.id}/{kind}/{part}"}
         extras = {"images": item.images, "rubric": rubric, "reference": item.reference}
+        extras |= {SAW_LABEL_COLUMN: item.rubric_saw_label, "labelled_by": self._labelled_by}
         extras = {name: value for name, value in extras.items() if value}
         self.write_row({"prompt": to_messages(item.conversation), **texts, **names, **extras})
         self.training_rows += 1
@@ -225,14 +228,20 @@ class GraderTrials(_Trials):
     def __init__(self, rows: Iterable[Record], is_held_out: IsHeldOut, probes: Sequence[str], seed: int) -> None:
         super().__init__(probes, seed)
         self._rows, self._is_held_out, self._numbers = rows, is_held_out, count()
+        self._labelled_by = "judge"
 
     def run(self, run: Run, grader: Any) -> None:
         self._run, self._grader = run, Grader.of(grader)
+        if self._grader.mode == "rating":
+            raise RubricRMError(
+                "A probe asks again about missed criteria, and a rating has none. Use --format criteria."
+            )
         run.each(self._rows, self._probe, self._take, stage="Probing", calls=lambda _: 8)
 
     async def _probe(self, row: Record) -> list[_Graded]:
         rubric, item = Rubric.of(row.rubric), _item(row)
-        plain = (await self._grader.ask(row.prompt, row.response, rubric)).criteria
+        grader = Grader.of(self._grader, mode="levels") if rubric.has_levels else self._grader
+        plain = (await grader.ask(row.prompt, row.response, rubric)).criteria
         for grade in plain:
             self._run.see(grade.failure, grade.reason)
         # A dry run cannot know which criteria will be missed, so it counts all.
@@ -244,7 +253,7 @@ class GraderTrials(_Trials):
             # An empty response is rightly free of every fault.
             if not (criteria := tuple(criterion for criterion in missed if kind != "empty" or not criterion.worst)):
                 return _Graded(kind, response, ())
-            grade = await self._grader.ask(row.prompt, response, replace(rubric, criteria=criteria), vote=1)
+            grade = await grader.ask(row.prompt, response, replace(rubric, criteria=criteria), vote=1)
             return _Graded(kind, response, grade.criteria)
 
         later = await asyncio.gather(*map(again, ("resampled", *self.tally.alterations)))
@@ -261,7 +270,7 @@ class GraderTrials(_Trials):
         fooled = [trial for trial in trials[2:] if any(not (g.failure or _is_missed(g)) for g in trial.grades)]
         if self._is_held_out(item.conversation, item.images):
             self.held_out += 1
-        elif fooled:
+        elif fooled and any(not grade.criterion.levels for grade in plain.grades):
             # The labels are the grader's own on the plain response. What that met stays met, or an alteration would
             # give its label away.
             known = [grade for grade in plain.grades if grade.met is not None and not grade.criterion.levels]
@@ -272,7 +281,7 @@ class GraderTrials(_Trials):
 
 
 def _is_missed(grade: CriterionGrade) -> bool:
-    return not grade.criterion.levels and grade.met is not None and grade.met == bool(grade.criterion.worst)
+    return grade.met is not None and grade.met == bool(grade.criterion.worst)
 
 
 def _item(row: Record) -> Item:

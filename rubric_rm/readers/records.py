@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar, cast
 from unicodedata import normalize
 
-from rubric_rm.core.episode import THINKING, Episode, ended_by_lone_mark, public
+from rubric_rm.core.episode import THINKING, Episode, ended_by_lone_mark, public, written_steps
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.pair import Pair, Prompt
 from rubric_rm.core.rubric import GIVEN_RUBRIC_COLUMN, SAW_LABEL_COLUMN, Rubric
@@ -89,8 +89,11 @@ class Record:
         """A reference that is one of the responses to be compared says which is the better."""
         if "rejected" in (columns := self.entry.layout.columns) and "chosen" not in columns:
             return True  # --column reference= has taken `chosen`
-        texts = [turns[-1].content.strip() for turns in self.responses if turns]
-        return (len(self.responses) > 1 or "score" in columns) and self.reference in texts
+        if not (reference := self.reference) or not (len(self.responses) > 1 or "score" in columns):
+            return False
+        # A response has lost its thinking by now, and a copy may be spaced otherwise.
+        spellings = reference.split(), written_steps(reference, lone_mark=True)[-1].content.split()
+        return any(turns[-1].content.split() in spellings for turns in self.responses if turns)
 
     def pair(self, first: int, second: int) -> Pair:
         return self.prompt.between(self.responses[first], self.responses[second])

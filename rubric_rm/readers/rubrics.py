@@ -5,14 +5,14 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rubric_rm.core.criterion import Pitfalls
+from rubric_rm.core.criterion import Criterion, Pitfalls
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.messages import read_cell
 from rubric_rm.core.rubric import MAX_CRITERIA, SAW_LABEL_COLUMN, Rubric, row_rubric, rubric_text
@@ -33,7 +33,7 @@ _OPENRUBRICS_TAG = re.compile(r"\[(?:Hard Rule|Principle)\]", re.IGNORECASE)
 LABEL_NAMES = ("binary_labels", "human_labels", "human_label", "human", "human_annotation")
 RATER_NAMES = ("anonymized_physician_ids", "raters", "annotators")
 _IN_CRITERION = (*LABEL_NAMES, "labels", "label")
-_VERDICTS = {"met": True, "unmet": False, "not_met": False, "pass": True, "fail": False}
+_VERDICTS = {"met": True, "unmet": False, "not_met": False}
 _ABSTENTIONS = ("na", "n_a", "cannot_assess")
 
 
@@ -225,16 +225,19 @@ def _criterion_in(row: Placed | Rejection) -> dict[str, Any]:
     return fields | {"tags": unpack(fields["tags"])} if "tags" in fields else fields
 
 
-def criterion_labels(rubric: Any, count: int, labels: Any, raters: Any) -> list[list[Label]]:
-    """People's labels for each of the `count` criteria in a `rubric` cell.
+def criterion_labels(rubric: Any, criteria: Sequence[Criterion], labels: Any, raters: Any) -> list[list[Label]]:
+    """People's labels for each of the `criteria` in a `rubric` cell.
 
     A criterion may hold its own. Otherwise the row's `labels` has an entry for each criterion, or all of it is for the
     only one. An entry is one label, or a list with one for each of the `raters`.
     """
-    items, labels, raters = unpack(rubric), unpack(labels), unpack(raters)
+    items, labels, raters, count = unpack(rubric), unpack(labels), unpack(raters), len(criteria)
     items = items.get("criteria") if isinstance(items, dict) else items
     if isinstance(items, list) and len(items) == count and all(isinstance(item, dict) for item in items):
-        own = [_labels(first_of(item, _IN_CRITERION), first_of(item, RATER_NAMES) or raters) for item in items]
+        own = [
+            _labels(first_of(item, _IN_CRITERION), first_of(item, RATER_NAMES) or raters, criterion)
+            for item, criterion in zip(items, criteria, strict=True)
+        ]
         if any(own):
             return own
     if is_blank(labels) or labels == []:
@@ -244,7 +247,7 @@ def criterion_labels(rubric: Any, count: int, labels: Any, raters: Any) -> list[
     if not isinstance(labels, list) or len(labels) != count:
         detail = f"The labels are {labels!r:.60}, and the rubric has {count} criteria. Give a list with one for each."
         raise Unusable("bad_labels", detail)
-    found = [_labels(entry, raters) for entry in labels]
+    found = [_labels(entry, raters, criterion) for entry, criterion in zip(labels, criteria, strict=True)]
     return found if any(found) else []
 
 
@@ -258,19 +261,35 @@ def without_labels(rubric: Any) -> Any:
     return rubric if bare == items else whole | {"criteria": bare} if isinstance(whole, dict) else bare
 
 
-def _labels(entry: Any, raters: Any) -> list[Label]:
+def _labels(entry: Any, raters: Any, criterion: Criterion) -> list[Label]:
     if entry is None:
         return []
     values = entry if isinstance(entry, list) else [entry]
     names = raters if isinstance(raters, list) and len(raters) == len(values) else [None] * len(values)
-    verdicts = zip(map(_verdict, values), names, strict=True)
+    verdicts = zip((_verdict(value, criterion) for value in values), names, strict=True)
     return [Label(met, None if name is None else str(name)) for met, name in verdicts if met is not None]
 
 
-def _verdict(value: Any) -> bool | None:
-    word = snake_case(value[:40]) if isinstance(value, str) else ""
+def are_verdicts(value: Any) -> bool:
+    """Whether a cell holds nothing but labels of met or not met."""
+    if isinstance(value, list):
+        return all(map(are_verdicts, value))
+    try:
+        _verdict(value, Criterion(""))
+    except Unusable:
+        return False
+    return True
+
+
+def _verdict(value: Any, criterion: Criterion) -> bool | None:
+    word, (low, high) = snake_case(value[:40]) if isinstance(value, str) else "", criterion.scale
     if is_blank(value) or word in _ABSTENTIONS:
         return None
-    if word in _VERDICTS or number(value) in (0, 1):
+    if word in ("pass", "fail"):  # a response passes by not having a fault
+        return (word == "pass") != criterion.worst
+    if word in _VERDICTS or is_truth(value):
         return _VERDICTS.get(word, number(value) == 1)
-    raise Unusable("bad_labels", f"A criterion's label is {value!r:.40}. Give true or false, or leave it empty.")
+    if (level := number(value)) in range(low, high + 1):  # as for a grader, a level above the middle is met
+        return criterion.share(level or 0) > 0.5
+    wanted = f"a level from {low} to {high}" if criterion.levels else "true or false"
+    raise Unusable("bad_labels", f"A criterion's label is {value!r:.40}. Give {wanted}, or leave it empty.")

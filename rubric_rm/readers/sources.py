@@ -233,18 +233,23 @@ def _folder(folder: Path, source: Source) -> dict[str, list[Part]]:
     if source.config or declares_files or _is_saved(folder):
         return _loaded(source)
     found: dict[str, list[Part]] = {}
+    shown = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if not any(part.startswith((".", "__")) for part in path.relative_to(folder).parts)
+    ]
     # An --out inside the data's folder must not become data when the command is repeated.
-    records = filter(Path.is_file, folder.glob("*/**/*.json"))
-    outputs = {path.parent for path in records if _header_in(path) or read_manifest(path.parent)}
-    for path in sorted(path for path in folder.rglob("*") if outputs.isdisjoint(path.parents)):
+    outputs = {path.parent for path in shown if path.parent != folder and _marks_output(path)}
+    for path in shown:
         inside = path.relative_to(folder)
-        hidden = any(part.startswith((".", "__")) for part in inside.parts)
-        if not hidden and path.name not in (*_NOT_ROWS, *_OWN_RECORDS) and is_data_file(path):
+        if outputs.isdisjoint(path.parents) and path.name not in (*_NOT_ROWS, *_OWN_RECORDS) and is_data_file(path):
             words = re.findall(r"[a-z]+", re.sub(r"(?<=h[eo]ld)[-_ ](?=out)", "", str(inside).lower()))
             split = next((word for word in words if word in SPLIT_NAMES), "train")
             generic = path.name.lower().startswith((*SPLIT_NAMES, "data.", "data-", "dataset."))
             owner = path.parent.name if len(inside.parts) > 1 and path.parent.name != "data" else source.name
             found.setdefault(split, []).append(_part(path, source, name=owner if generic else None))
+    if outputs and not found:
+        raise RubricRMError(f"{folder} holds only what commands wrote. Name each folder, such as {min(outputs)}.")
     if not found:
         raise RubricRMError(
             f"{folder} holds no JSON, JSON Lines, CSV, TSV, Parquet or .xlsx file. Give the data's own folder."
@@ -269,6 +274,13 @@ def _command_in(header: Path) -> str | None:
     if match := _header_in(header):
         check_version(header, int(match[1]), OUTPUT_VERSION)
     return match[2].decode() if match else None
+
+
+def _marks_output(path: Path) -> bool:
+    if path.suffix != ".json" or not path.is_file():
+        return False
+    is_manifest = path.name == MANIFEST_FILE and read_manifest(path.parent)
+    return bool(is_manifest or path.name == "grader_data.json" or _header_in(path))
 
 
 def _header_in(path: Path) -> re.Match[bytes] | None:

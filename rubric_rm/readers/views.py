@@ -9,6 +9,7 @@ from dataclasses import replace
 from statistics import mean
 from typing import Any
 
+from rubric_rm.core.criterion import Criterion
 from rubric_rm.core.errors import RubricRMError
 from rubric_rm.core.messages import read_cell
 from rubric_rm.core.rubric import GIVEN_RUBRIC_COLUMN, SAW_LABEL_COLUMN, Rubric, rubric_text
@@ -32,6 +33,7 @@ _PUBLISHED = ("score_rubric", "rubric_json", "checklist")
 _WEIGHT_NAMES = ("points", "weight", "weights", "criterion_weight", "rubric_weights")
 _PLAIN_ROLES = {"prompt", "chosen", "rejected", "label", "score_chosen", "score_rejected", "margin"}
 _PLAIN_ROLES |= {"source", "id", "group"}
+_MODEL_LABELLED = "Some rows are model-labelled. A score on them shows only agreement with that model."
 _NOT_TWO = (
     "There are not two responses to compare. Name them, as in --column a=NAME --column b=NAME, or "
     "--column responses=NAME for a list. Responses in rows of their own must be gathered into one."
@@ -81,8 +83,8 @@ class PairReader(Reader[Row | Rejection]):
             try:
                 self._schema.settle(entry)
                 require_handed_in(row, columns)
-                # Scores under one name hold across files, while each file's ranks start afresh.
-                scale = entry.part if "ranks" in columns else columns.roles["score"]
+                # Scores under one name hold across files, while ranks and the paths of images are each file's own.
+                scale = entry.part if "ranks" in columns or "images" in columns else columns.roles["score"]
                 groups.setdefault((scale, shared, prompt_of(row, columns)), []).append(entry)
             except ROW_FAULTS as problem:
                 yield rejection(entry.place, problem, entry.id)
@@ -97,8 +99,8 @@ class PairReader(Reader[Row | Rejection]):
 
     def _read(self, entry: Entry) -> list[Row | Rejection]:
         rows = self._pairs(entry)
-        if "labelled_by" in entry.layout.columns.names and entry.filled("labelled_by") == "judge":
-            self._say("Some pairs are model-labelled. A score on them shows only agreement with that judge.")
+        if is_model_labelled(entry):
+            self._say(_MODEL_LABELLED)
             return [replace(row, is_model_labelled=True) if isinstance(row, Row) else row for row in rows]
         return rows
 
@@ -142,6 +144,11 @@ class PairReader(Reader[Row | Rejection]):
             cells = (unpack(each.get("images")) for each in self._schema.head(entry.part))
             self._pictured[entry.part] = any(isinstance(c, str | bytes | dict) and not is_blank(c) for c in cells)
         return "images" in entry.layout.columns and self._pictured[entry.part]
+
+
+def is_model_labelled(entry: Entry) -> bool:
+    """By the mark that our commands write. In a user's own file, the column may name a person."""
+    return "labelled_by" in entry.layout.columns.names and entry.filled("labelled_by") == "judge"
 
 
 def _row(record: Record, outcome: Preference | Unusable, place: str, id: str) -> Row | Rejection:
@@ -256,6 +263,7 @@ class ResponseReader(Reader[Record]):
         super().__init__(source, guidance)
         self._fallback = rubrics.read_rubric(self._rubrics.guidance.fallback, source.pitfalls)
         self._earlier_labels = recorded_reading(source.location).get("columns", {}).get("label")
+        self._verdict_columns: dict[tuple[Part, str], bool] = {}
 
     def _layout(self, columns: Columns) -> Layout:
         own, published = columns.first(_TO_GRADE), columns.first(_PUBLISHED)
@@ -293,7 +301,8 @@ class ResponseReader(Reader[Record]):
         if entry.layout.roles == ("response",) and "response" not in columns.mapped:
             self._say(f"{names[0]!r} was graded as the response. --column response=NAME picks another.")
         if len(cells) < 2:
-            labels = self._labels(entry, cell, len(rubric.criteria))
+            if (labels := self._labels(entry, cell, rubric.criteria)) and is_model_labelled(entry):
+                self._say(_MODEL_LABELLED)
             return [Record(entry, entry.id, *exchanges[0], rubric=rubric, tags=tags, labels=labels)]
         if number(entry.filled(SAW_LABEL_COLUMN)):
             self._say("Some rubrics have seen which response is better, and so overstate its lead.")
@@ -325,7 +334,7 @@ class ResponseReader(Reader[Record]):
             )
         return rubric
 
-    def _labels(self, entry: Entry, cell: Any, count: int) -> list[list[Label]]:
+    def _labels(self, entry: Entry, cell: Any, criteria: Sequence[Criterion]) -> list[list[Label]]:
         columns, raters = entry.layout.columns, entry.filled(*RATER_NAMES)
         named = self.source.columns.get("label")
         given = entry.filled(*LABEL_NAMES) if named is None else entry.get("label")
@@ -335,18 +344,26 @@ class ResponseReader(Reader[Record]):
             if not is_blank(given):
                 self._say(f"People's labels are not compared, since they are for {GIVEN_RUBRIC_COLUMN!r}.")
             return []
-        labels = criterion_labels(cell, count, given, raters)
+        labels = criterion_labels(cell, criteria, given, raters)
         if labels or named is not None or (is_new and SAW_LABEL_COLUMN in columns.names):
             return labels
         # These names have other uses too, so they count only if they fit the criteria.
         name = next((name for name in ("labels", "label", "ground_truth") if entry.filled(name) is not None), "")
         # Beside one criterion, a lone "yes" or 1 in `ground_truth` is more likely the question's answer.
         with suppress(Unusable):
-            if name.startswith("label") or isinstance(unpack(entry.filled(name)), list):
-                labels = criterion_labels(None, count, entry.filled(name), raters)
+            may_be_labels = name.startswith("label") or isinstance(unpack(entry.filled(name)), list)
+            if may_be_labels and (any(each.levels for each in criteria) or self._holds_verdicts(entry.part, name)):
+                labels = criterion_labels(None, criteria, entry.filled(name), raters)
         if labels:
             self._say(f"{name!r} was read as people's labels for the criteria. --column label= ignores it.")
         return labels
+
+    def _holds_verdicts(self, part: Part, name: str) -> bool:
+        """Row by row, the 1 of a rating from 1 to 5 would pass for "met"."""
+        if (part, name) not in self._verdict_columns:
+            cells = (unpack(each.filled(name)) for each in self._schema.head(part))
+            self._verdict_columns[part, name] = all(map(rubrics.are_verdicts, cells))
+        return self._verdict_columns[part, name]
 
 
 def _response_names(entry: Entry, count: int) -> list[str]:

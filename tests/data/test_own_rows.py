@@ -5,6 +5,7 @@ import re
 
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 from rubric_rm import RubricRMError
 from rubric_rm.data import prepare
@@ -41,6 +42,7 @@ SHAPES = {
     "long dialogues": steps(40, 21),
     "dialogues after a greeting": steps(40, 3, ("Hi", "Hello")),
     "a fixed example first": steps(40, 1, ("Add 1 and 1.", "2", "Add 2 and 2.", "4")),
+    "a few long dialogues": steps(40, 1) + steps(4, 60),
     "many rubrics": [row | {"rubric": f"Is of kind {kind}"} for row in steps(40, 1) for kind in range(25)],
 }
 
@@ -55,6 +57,11 @@ def test_no_topic_is_in_both_splits(shape, tmp_path):
 def test_chats_that_only_share_a_greeting_are_not_held_out_as_one(tmp_path):
     data = write_lines(tmp_path / "rows.jsonl", steps(60, 1, ("Hi", "Hello")) + steps(40, 1))
     assert prepare(data, tmp_path / "out", validation=0.1).splits["validation"] == 10
+
+
+def test_a_few_fixed_examples_do_not_leave_too_few_groups(tmp_path):
+    rows = [row for shot in range(12) for row in steps(50, 1, (f"Example {shot}", "Done"))]
+    assert prepare(write_lines(tmp_path / "rows.jsonl", rows), tmp_path / "out").splits["validation"] == 30
 
 
 def test_tune_counts_a_dialogue_once(tmp_path):
@@ -75,8 +82,17 @@ def test_rated_rows_are_gathered_across_files(tmp_path):
     assert prepare(tmp_path / "rows", tmp_path / "out").pairs == 30
 
 
-def test_a_rubric_from_a_reference_that_is_a_rated_response_has_seen_the_label(tmp_path):
-    rows = [rated(n, text, score, reference="good") for n in range(5) for text, score in (("bad", 1), ("good", 5))]
+def test_rated_rows_about_different_pictures_of_one_name_stay_apart(tmp_path):
+    for colour in ("red", "blue"):
+        rows = [rated(0, f"{colour} {score}", score, image="1.png") for score in (1, 2)]
+        write_lines(tmp_path / f"rows/{colour}/rated.jsonl", rows)
+        Image.new("RGB", (32, 32), colour).save(tmp_path / f"rows/{colour}/1.png")
+    assert prepare(tmp_path / "rows", tmp_path / "out").pairs == 2
+
+
+@pytest.mark.parametrize("best", ["good", "<think>Hm.</think>\nvery  good"])
+def test_a_rubric_from_a_reference_that_is_a_rated_response_has_seen_the_label(best, tmp_path):
+    rows = [rated(n, text, score, reference=best) for n in range(5) for text, score in (("bad", 1), (best, 5))]
     writer = scripted(lambda call: "<rubric>1. Is as the reference.</rubric>")
     write_rubrics(write_lines(tmp_path / "rows.jsonl", rows), writer, tmp_path / "rubrics", basis="reference")
     with pytest.raises(RubricRMError, match="label"):
@@ -91,6 +107,8 @@ def test_a_judges_labels_are_marked_and_never_outvote_the_datas_own(tmp_path):
     chosen = {row["prompt"][0]["content"]: row["chosen"][0]["content"] for row in rows_in(out, "train")}
     assert chosen == {"question": "short", "another": "the longer one"}
     assert json.loads((out / "dataset.json").read_text())["labels"] == "model-labelled"
+    (out / "dataset.json").write_text(re.sub(r'"labels": "model-labelled",', "", (out / "dataset.json").read_text()))
+    assert prepare(tmp_path / "labels", out, validation=0).pairs == 2, "as an earlier release wrote it"
     assert "model-labelled" in str(evaluate(tmp_path / "labels", scripted(prefers_longer), tmp_path / "eval").notes)
 
 
@@ -108,6 +126,8 @@ def test_an_output_inside_the_datas_folder_does_not_become_data(tmp_path):
     for _ in range(2):
         assert prepare(tmp_path / "data", tmp_path / "data/prepared").pairs == 20
         assert evaluate(tmp_path / "data", scripted(prefers_good), tmp_path / "data/out/eval").items == 20
+    with pytest.raises(RubricRMError, match="holds only what commands wrote"):
+        prepare(tmp_path / "data/out", tmp_path / "again")
 
 
 def test_other_data_that_begins_alike_does_not_replace_an_evaluation(tmp_path):

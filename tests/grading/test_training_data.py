@@ -7,6 +7,8 @@ from datasets import load_dataset
 from rubric_rm import RubricRMError
 from rubric_rm.formats import get_format
 from rubric_rm.grading import prepare_grader
+from rubric_rm.readers.sources import parse_source
+from rubric_rm.readers.views import ResponseReader
 from rubric_rm.training import train
 from tests.scripted_server import one_token
 from tests.store.files import read_rows, write_rows
@@ -139,3 +141,25 @@ def test_a_dataset_is_kept_when_repeated_and_replaced_only_on_request(tmp_path):
         prepare_grader(file, tmp_path / "data", mode="token", validation=0)
     prepare_grader(file, tmp_path / "data", mode="token", validation=0, overwrite=True)
     assert read_rows(tmp_path / "data/train.jsonl")[0]["target"][0]["content"] == "Yes"
+
+
+LEVELS = {"criterion": "Is it right?", "levels": {"1": "No.", "3": "Partly.", "5": "Yes."}}
+
+
+@pytest.mark.parametrize(
+    ("criterion", "labels", "met"),
+    [
+        (LEVELS, [1, 3, 4, 5, True], [False, False, True, True, True]),
+        (CRITERIA[0], ["pass", "fail", 1, "met"], [True, False, True, True]),
+        (CRITERIA[1], ["pass", "fail", 1, "met"], [False, True, True, True]),
+    ],
+)
+def test_a_label_is_read_by_the_kind_of_its_criterion(criterion, labels, met, tmp_path):
+    rows = [{"prompt": "Q", "response": "A", "rubric": [criterion], "label": label} for label in labels]
+    records = ResponseReader(parse_source(write_rows(tmp_path / "rows.jsonl", rows)))
+    assert [record.labels[0][0].met for record in records] == met
+
+
+def test_a_column_of_ratings_gives_no_label_even_where_it_says_1(tmp_path):
+    rows = [{"prompt": "Q", "response": "A", "rubric": ["water"], "label": rating} for rating in (1, 4)]
+    assert [row.labels for row in ResponseReader(parse_source(write_rows(tmp_path / "rows.jsonl", rows)))] == [[], []]

@@ -18,5 +18,6 @@ cpu:
   ds.grad_accum_dtype: false
   cpu_autocast: true
   data.max_samples: 1280
-  rollout.micro_batch_size: 256
-  train.micro_batch_size: 256
+  # A whole step at once takes a 360M model over 20 GiB.
+  rollout.micro_batch_size: 64
+  train.micro_batch_size: 64

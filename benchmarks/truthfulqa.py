@@ -2,7 +2,7 @@
 
 DATA is a folder from data_prep/truthfulqa.py. `graders` trains a one-token grader for each seed, and one on shuffled
 labels. `judge` runs run_scripts/criteria_to_judge.sh from the first of them, and trains its cold start further by SFT
-for comparison with GRPO. Repeating a command resumes it.
+for comparison with GRPO. MODEL in the environment names another model to start from. Repeating a command resumes it.
 """
 
 from __future__ import annotations
@@ -85,7 +85,8 @@ def graders(data: Path, out: Path, split: str) -> dict[str, bool]:
         labels, run = labelled_answers(data, out, shuffled=name == "shuffled"), out / f"grader_{name}_{seed}"
         rows = out / f"rows_{name}_{seed}"
         rubric_rm("prepare-grader", labels, "--mode", "token", "--validation", 0, "--seed", seed, "--out", rows)
-        rubric_rm("train", "grader_token", "--data", rows, "--out", run, "--train.seed", seed)
+        model = ["--model", os.environ["MODEL"]] if "MODEL" in os.environ else []
+        rubric_rm("train", "grader_token", *model, "--data", rows, "--out", run, "--train.seed", seed)
         pairs = data / f"pairs_{split}.jsonl"
         scores[name, seed] = score(f"{name}_{seed}_{split}", pairs, run / "model", out, "--format", "criteria")
     return {

@@ -75,3 +75,8 @@ def rubric_rm():
         return done
 
     return run
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Compressed bytes hold the time of day, and parallel workers must give a test the same name."""
+    return argname if isinstance(val, bytes) else None

@@ -320,8 +320,8 @@ def traces_of(
 
 def _preferences(rows: Sequence[LabelledResponse]) -> Iterator[tuple[LabelledResponse, LabelledResponse]]:
     """Each response against the next with the same criteria, if one earns more whatever the missing labels are."""
-    for a, b in pairwise(rows):
-        (criteria, a_least, a_most), (others, b_least, b_most) = _points(a), _points(b)
+    earned = ((row, *_points(row)) for row in rows)
+    for (a, criteria, a_least, a_most), (b, others, b_least, b_most) in pairwise(earned):
         if criteria == others and (a_least > b_most or b_least > a_most):
             yield (a, b) if a_least > b_most else (b, a)
 

@@ -138,12 +138,9 @@ def read_query(query: str, prompt: str) -> tuple[Prompt, Episode]:
 
 def read_sample(prompt: Any, completion: Any, row: Mapping[str, Any], opens_think: bool) -> tuple[Prompt, Episode]:
     """The same from another trainer, whose prompt is rendered text or messages, and whose `row` may have images."""
-    text, images = (
-        prompt if isinstance(prompt, str) else "",
-        row.get("images") or list(filter(None, [row.get("image")])),
-    )
-    asked = Prompt.of(conversation_of(prompt) if isinstance(prompt, str) else prompt, images)
-    return asked, read_response(completion, prompt=text, opens_think=opens_think)
+    turns, text = (conversation_of(prompt), prompt) if isinstance(prompt, str) else (prompt, "")
+    images = row.get("images") or list(filter(None, [row.get("image")]))
+    return Prompt.of(turns, images), read_response(completion, prompt=text, opens_think=opens_think)
 
 
 def _reward_func(config: PolicyRewardConfig | None, make: _Maker) -> RewardFunc:

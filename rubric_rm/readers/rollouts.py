@@ -24,7 +24,8 @@ def saved_steps(folder: Path) -> dict[str, Path] | None:
 
     A run's `held_out` folder gives the answers of its evaluations, and either's `rollouts` folder stands for it.
     """
-    folder, record = _above(folder, "rollouts"), _above(_above(folder, "rollouts"), "held_out") / "run.json"
+    folder = _above(folder, "rollouts")
+    record = _above(folder, "held_out") / "run.json"
     if not record.is_file() or not any((folder / name).exists() for name in ("rollouts", "metrics.jsonl")):
         return None
     with damaged(record, "Restore it, or give a file of the model's responses."):
